@@ -1,0 +1,171 @@
+"""The attention operators. docs/attention.md gives the formulas, and include/attnkit/attention.h the same contract."""
+
+from typing import Any, TypedDict, Unpack
+
+from . import _native
+from ._arrays import cache_width, dtype_of, empty, last_extent, shape_of
+from ._types import ArgumentError, Array, Cache, Context, KeyStream, MaskRows
+
+
+class _CommonOptions(TypedDict, total=False):
+    cu_seqlens_q: Array | None
+    q_lens: Array | None
+    q_rope: Array | None
+    scale: float | None
+    sinks: Array | None
+    out: Array | None
+    lse: Array | None
+    return_lse: bool
+    plan: Array | None
+    batch_invariant: bool
+    context: Context | None
+
+
+class AttentionOptions(_CommonOptions, total=False):
+    """The keywords of `paged_attention`, `attention` and `mla_attention`. Q stands for the token axes of q.
+
+    cu_seqlens_q     [B + 1]: the rows of a packed q that each request owns; one each by default
+    q_lens           [B]: how many of its rows each request uses
+    q_positions      [Q]: by default, a request's queries are its last keys' positions
+    kv_starts        [B]: keys before this position are hidden
+    q_rope           [Q, H, Dr]: the queries' last channels, if they are held apart
+    scale            1 / sqrt(Dk) by default
+    causal, window   a query at p sees keys p - left to p + right; -1 is unbounded; causal makes right 0
+    softcap          c > 0 maps a scaled score x to c * tanh(x / c)
+    request_scale    [B] or [B, H]: multiplies the scale
+    q_scale          [H] or [Q, H]: the scale of an int8 q
+    out_scale        [H]: multiplies the output
+    alibi_slopes     [H] or [B, H]
+    mask, mask_rows  [rows, S] or [rows, H, S], added to the scores; or bools, with True for visible
+    slot_bias        [N, P]: added to a slot's dot product, before the scale
+    sinks            [H]: a logit per head that joins the softmax without a value
+    out, lse         arrays to fill; out may be float32
+    return_lse       return (out, lse), with lse float32 [Q, H] in natural units
+    plan             from `make_plan`
+    batch_invariant  CUDA: make a request's bits independent of the rest of the batch
+    context          a `Context`
+    """
+
+    q_positions: Array | None
+    kv_starts: Array | None
+    causal: bool
+    window: tuple[int, int]
+    softcap: float
+    request_scale: Array | None
+    q_scale: Array | None
+    out_scale: Array | None
+    alibi_slopes: Array | None
+    mask: Array | None
+    mask_rows: MaskRows
+    slot_bias: Array | None
+
+
+class SparseMlaOptions(_CommonOptions, total=False):
+    """The keywords of `sparse_mla_attention`: those that it shares with `AttentionOptions`, and
+
+    lse_counts_sink  if False, the sink still scales the output, but the LSE leaves it out
+    max_scores       float32 [Q, H] to fill with each row's largest scaled score
+    """
+
+    lse_counts_sink: bool
+    max_scores: Array | None
+
+
+def _attend(name: str, q: Array, value_width: int, **arguments: Any) -> Any:
+    rows = shape_of(q)[:-1]
+    if arguments.get("out") is None:
+        dtype = None
+        if dtype_of(q) == "int8":
+            dtype = "bfloat16" if arguments.get("q_rope") is None else dtype_of(arguments["q_rope"])
+        arguments["out"] = empty(name, q, (*rows, value_width), dtype)
+    return_lse = arguments.pop("return_lse", False)
+    if return_lse and arguments.get("lse") is None:
+        arguments["lse"] = empty(name, q, rows, "float32")
+    getattr(_native, name)(q=q, **arguments)
+    return (arguments["out"], arguments["lse"]) if return_lse else arguments["out"]
+
+
+def _latent_width(name: str, q: Array, cache: Cache | Array, given: int | None, out: Array | None) -> int:
+    if out is not None:
+        if given not in (None, last_extent(out)):
+            raise ArgumentError(name, "value_width", f"is {given}, but out has {last_extent(out)} channels")
+        return last_extent(out)
+    if given is not None:
+        if given < 1:
+            raise ArgumentError(name, "value_width", f"is {given}, expected 1 or more")
+        return given
+    width = cache_width(cache)
+    if width in (512, 576):
+        return 512
+    if isinstance(cache, Cache) and cache.rope is not None:
+        return cache_width(Cache(cache.data, layout=cache.layout))
+    if last_extent(q) == width > 0:
+        raise ArgumentError(name, "value_width", f"is required for rows of {width} channels in one part")
+    return last_extent(q)
+
+
+def paged_attention(
+    q: Array,
+    k_cache: Cache | Array,
+    v_cache: Cache | Array,
+    page_table: Array,
+    kv_lens: Array,
+    **options: Unpack[AttentionOptions],
+) -> Any:
+    """Attention over paged caches [N, P, G, D]. Key j of request b is slot j % P of page `page_table[b, j // P]`.
+
+    q is packed [T, H, Dk] or batched [B, Sq, H, Dk]. `kv_lens` [B] counts the queries' own tokens, so write the cache
+    first. With `page_table` [B, G, pages], and `kv_lens` [B, G] if they differ, each KV head has its own pages.
+    """
+    keys = {"k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
+    return _attend("paged_attention", q, cache_width(v_cache), **keys, **options)
+
+
+def attention(
+    q: Array,
+    k: Cache | Array,
+    v: Cache | Array,
+    *,
+    cu_seqlens_kv: Array | None = None,
+    kv_lens: Array | None = None,
+    **options: Unpack[AttentionOptions],
+) -> Any:
+    """Attention over dense keys [B, S, G, D] or, with `cu_seqlens_kv`, ragged keys [rows, G, D].
+
+    `kv_lens` [B] says how many of its rows each request uses.
+    """
+    return _attend("attention", q, cache_width(v), k=k, v=v, cu_seqlens_kv=cu_seqlens_kv, kv_lens=kv_lens, **options)
+
+
+def mla_attention(
+    q: Array,
+    cache: Cache | Array,
+    page_table: Array,
+    kv_lens: Array,
+    *,
+    value_width: int | None = None,
+    **options: Unpack[AttentionOptions],
+) -> Any:
+    """Multi-head latent attention: a cache row is the key, and its first `value_width` channels are the value.
+
+    `scale` is required. `value_width` defaults to 512 for rows of 512 or 576 channels, and otherwise to the latent
+    width if q or the cache holds its rotary part apart.
+    """
+    width = _latent_width("mla_attention", q, cache, value_width, options.get("out"))
+    return _attend("mla_attention", q, width, cache=cache, page_table=page_table, kv_lens=kv_lens, **options)
+
+
+def sparse_mla_attention(
+    q: Array,
+    kv: KeyStream,
+    extra: KeyStream | None = None,
+    *,
+    value_width: int | None = None,
+    **options: Unpack[SparseMlaOptions],
+) -> Any:
+    """One softmax over the rows that each query selects from `kv` and `extra`, as in DeepSeek-V3.2 and V4.
+
+    `scale` is required, and `value_width` is as in `mla_attention`.
+    """
+    width = _latent_width("sparse_mla_attention", q, getattr(kv, "cache", None), value_width, options.get("out"))
+    return _attend("sparse_mla_attention", q, width, kv=kv, extra=extra, **options)

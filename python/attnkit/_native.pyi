@@ -1,0 +1,6 @@
+from collections.abc import Callable
+
+def devices() -> list[tuple[str, str, list[str]]]: ...
+
+# Each operator takes its arguments, outputs included, by keyword.
+def __getattr__(operator: str) -> Callable[..., None]: ...

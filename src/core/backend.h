@@ -1,0 +1,54 @@
+// The seam between operators and back ends. An operator lowers its arguments to a problem, and each back end overloads
+//
+//   CallInfo run(const CpuCall&, const Problem&);      CallInfo run(const CudaCall&, const Problem&);
+//
+// which is declared beside the problem. It honours Context::stage, and raises before it writes anything.
+#pragma once
+
+#include <sstream>
+
+#include "attnkit/context.h"
+#include "attnkit/error.h"
+
+namespace attnkit {
+
+struct BackendCall {
+  const char* operator_name;
+  const Context& context;
+
+  // Refuses the call. The pieces finish a sentence whose subject is the argument.
+  template <class... Pieces>
+  [[noreturn]] void fail(std::string_view argument, const Pieces&... pieces) const {
+    std::ostringstream problem;
+    (problem << ... << pieces);
+    throw ArgumentError(operator_name, std::string(argument), problem.str());
+  }
+
+  // The caller's scratch memory, or null if the back end must allocate its own. It may have any alignment.
+  char* supplied_workspace(size_t bytes) const {
+    if (!context.workspace) return context.allocate ? static_cast<char*>(context.allocate(bytes)) : nullptr;
+    const auto given = static_cast<size_t>(context.workspace.elements()) * size_of(context.workspace.dtype);
+    if (given < bytes) fail("workspace", "has ", given, " bytes, but this call needs ", bytes);
+    return static_cast<char*>(context.workspace.data);
+  }
+};
+
+struct CpuCall : BackendCall {};
+
+struct CudaCall : BackendCall {
+  int device;
+};
+
+constexpr bool kBuiltWithCuda = ATTNKIT_WITH_CUDA;
+
+namespace cpu {
+DeviceInfo describe_device();
+}
+
+namespace cuda {
+std::vector<DeviceInfo> describe_devices();
+// Waits for the call's stream.
+void copy_to_host(const CudaCall& call, void* to, const void* from, size_t bytes);
+}  // namespace cuda
+
+}  // namespace attnkit

@@ -1,0 +1,143 @@
+// Which rows of q belong to a request, and which cache rows each of them selects. Every value read from memory is
+// clamped or skipped here, so a back end that asks these functions stays in bounds whatever the caller stored.
+#pragma once
+
+#include "core/cache_format.h"
+
+namespace attnkit {
+
+// The limit on requests, tokens, lengths, positions, windows and index lists. Two such numbers add up within an int.
+constexpr int kMaxLength = (1 << 30) - 1;
+
+struct Range {
+  int begin = 0;
+  int end = 0;
+
+  ATTNKIT_INLINE int size() const { return end - begin; }
+  ATTNKIT_INLINE bool contains(int64_t i) const { return begin <= i && i < end; }
+};
+
+// A request's tokens. Views of per-token data have the axes [request, token, ...], and its token i is
+// at(request, first + i), whether they are packed (no request stride) or batched (first is 0).
+struct TokenSpan {
+  int first = 0;
+  int used = 0;
+  int owned = 0;  // tokens from `used` to here are padding
+};
+
+struct Tokens {
+  View offsets;  // [request + 1], if packed
+  View lens;     // [request]
+  int requests = 0;
+  int extent = 0;  // of the token axis: all tokens if packed, else one request's
+
+  ATTNKIT_INLINE int64_t total() const { return offsets ? extent : int64_t{requests} * extent; }
+
+  ATTNKIT_INLINE TokenSpan span(int request) const {
+    const int first = offsets ? offsets.clamped(0, extent, request) : 0;
+    const int rows = offsets ? offsets.clamped(first, extent, request + 1) - first : extent;
+    // The last request also owns what is left over, so that every row of the output is someone's to write.
+    return {first, lens ? lens.clamped(0, rows, request) : rows, request == requests - 1 ? extent - first : rows};
+  }
+};
+
+enum class Addressing : uint8_t {
+  kPaged,     // through the table
+  kDense,     // request b is page b
+  kRagged,    // one page, cut by offsets
+  kPhysical,  // indices name slots
+};
+
+// The keys of one request and KV head.
+struct KeySpan {
+  int request = 0;
+  int kv_head = 0;
+  int base = 0;    // ragged: the row of position 0
+  int start = 0;   // earlier positions are hidden
+  int length = 0;  // positions
+  int tokens = 0;  // that those positions cover
+};
+
+// What one query selects from a stream. Entries are positions, or places in its index list if the stream has lists.
+struct Selection {
+  int position = 0;  // the query's own
+  Range visible;
+  Range entries;
+};
+
+struct Stream {
+  CacheRows keys;
+  RowPart values;  // if its width is 0, a value is the first channels of the key
+
+  Addressing addressing = Addressing::kPaged;
+  View table;        // [request, kv_head, entry]
+  View offsets;      // [request + 1]
+  View lens;         // [request, kv_head]
+  View starts;       // [request]
+  int capacity = 0;  // the most positions that a request can address
+
+  int left = -1;   // the window; -1 is unbounded
+  int right = -1;  // 0 if causal
+  int ratio = 1;   // tokens per position
+  View residual;   // [request]
+  View positions;  // [request, token]
+
+  View indices;     // [request, token, entry]
+  View index_lens;  // [request, token]
+  int topk = 0;
+
+  // Whether consecutive queries of a request may share tiles: between their ranges lies no row that none of them sees.
+  ATTNKIT_INLINE bool shared_by_tokens() const { return !indices && !(positions && left >= 0); }
+
+  ATTNKIT_INLINE KeySpan span(int request, int kv_head) const {
+    KeySpan keys_of{request, kv_head};
+    int room = capacity;
+    if (offsets) {
+      keys_of.base = offsets.clamped(0, capacity, request);
+      room = offsets.clamped(keys_of.base, capacity, request + 1) - keys_of.base;
+    }
+    keys_of.length = lens ? lens.clamped(0, room, request, kv_head) : room;
+    keys_of.start = starts ? starts.clamped(0, keys_of.length, request) : 0;
+    const int64_t tokens = int64_t{keys_of.length} * ratio + (residual ? residual.clamped(0, ratio - 1, request) : 0);
+    keys_of.tokens = static_cast<int>(min_of<int64_t>(tokens, kMaxLength));
+    return keys_of;
+  }
+
+  // For the request's query i, which must be one that it uses.
+  ATTNKIT_INLINE Selection select(const KeySpan& span, const TokenSpan& queries, int i) const {
+    const int token = queries.first + i;
+    const int position =
+        positions ? positions.clamped(-kMaxLength, kMaxLength, span.request, token) : span.tokens - queries.used + i;
+    int end = span.length;
+    if (right >= 0) {
+      const int tokens_seen = max_of(position + right + 1, 0);
+      end = min_of(ratio == 1 ? tokens_seen : tokens_seen / ratio, end);
+    }
+    const Range visible{min_of(left < 0 ? span.start : max_of(position - left, span.start), end), end};
+    if (!indices) return {position, visible, visible};
+    return {position, visible, {0, index_lens ? index_lens.clamped(0, topk, span.request, token) : topk}};
+  }
+
+  // Where a position below span.length lives. No slot if its table entry is not a page of the cache.
+  ATTNKIT_INLINE Slot locate(const KeySpan& span, int position) const {
+    if (addressing == Addressing::kDense) return {span.request, position};
+    if (addressing == Addressing::kRagged) return {0, span.base + position};
+    const int entry = static_cast<int>(static_cast<unsigned>(position) / static_cast<unsigned>(keys.page_size));
+    const int64_t page = table.integer(span.request, span.kv_head, entry);
+    if (page < 0 || page >= keys.pages) return {};
+    return {static_cast<int>(page), position - entry * keys.page_size};
+  }
+
+  // The slot that an element of an index list names, or no slot if it is to be skipped.
+  ATTNKIT_INLINE Slot follow(const KeySpan& span, Range visible, int64_t index) const {
+    if (addressing == Addressing::kPhysical) return keys.slot(index);
+    return visible.contains(index) ? locate(span, static_cast<int>(index)) : Slot{};
+  }
+
+  // The slot behind an entry of the selection of the query in row `token`.
+  ATTNKIT_INLINE Slot resolve(const KeySpan& span, Range visible, int token, int entry) const {
+    return indices ? follow(span, visible, indices.integer(span.request, token, entry)) : locate(span, entry);
+  }
+};
+
+}  // namespace attnkit

@@ -1,0 +1,304 @@
+// The attention operators. Each one only names its arguments; all lower to an AttentionProblem.
+#include "attnkit/attention.h"
+
+#include <cmath>
+
+#include "attnkit/sparse_mla.h"
+#include "core/attention_problem.h"
+#include "ops/lower_cache.h"
+#include "ops/lower_selection.h"
+
+namespace attnkit {
+namespace {
+
+constexpr int kMaxHeads = 1 << 16;
+
+class Lowering {
+ public:
+  Lowering(const char* name, const Tensor& q, const Tensor& out, const AttentionOptions& options,
+           const Context& context)
+      : call_(name, context),
+        options_(options),
+        q_(call_.input("q", q)),
+        axes_(lower_token_axes(call_, q_, options.cu_seqlens_q, options.q_lens)),
+        out_(out) {
+    lower_queries();
+  }
+
+  void require_scale() const {
+    if (!options_.scale) call_.fail("scale", "is required: it follows from the model's head width, not the cache's");
+  }
+
+  void add_keys(const StreamNames& names, const KeyStream& given) {
+    const int index = streams_++;
+    names_.at(index) = names;
+    Stream& stream = problem_.streams[index];
+    stream = lower_stream(call_, names, given, axes_);
+    const CacheRows& keys = stream.keys;
+    table_heads_ = per_head_tables(call_, names, given.page_table);
+    const int kv_heads = table_heads_ != 0 ? table_heads_ : keys.heads;
+    if (index > 0 && kv_heads != problem_.kv_heads) {
+      call_.fail(names.cache, "has ", kv_heads, " KV heads, but ", names_[0].cache, " has ", problem_.kv_heads);
+    }
+    if (problem_.heads % kv_heads != 0) {
+      call_.fail(names.cache, "has ", kv_heads, " KV heads, which do not divide the ", problem_.heads, " heads of q");
+    }
+    problem_.kv_heads = kv_heads;
+    if (keys.width() != problem_.key_width) {
+      call_.fail(names.cache, "has ", keys.width(), " channels, but q has ", problem_.key_width);
+    }
+    check_type(names.cache, keys.main);
+    // A packed row's rotary part is bfloat16 whatever the queries are.
+    if (given.cache.rope) check_type(names.cache / "rope", keys.rope);
+    if (problem_.q.dtype == DType::kInt8 &&
+        (keys.main.codes.dtype != DType::kInt8 || keys.main.width != problem_.q_width)) {
+      call_.fail(names.cache, "must have ", problem_.q_width, " int8 channels to match the int8 q");
+    }
+  }
+
+  // The only stream of an operator whose options hold the selection.
+  void add_keys(Name cache_name, KeyStream stream) {
+    stream.causal = options_.causal;
+    stream.window = options_.window;
+    stream.q_positions = options_.q_positions;
+    add_keys({{}, cache_name}, stream);
+    const Argument starts = call_.input("kv_starts", options_.kv_starts);
+    problem_.streams[0].starts = starts.integers().shape({requests()}, "[requests]").view();
+  }
+
+  void add_paged_keys(Name cache_name, const Cache& cache, const Tensor& page_table, const Tensor& kv_lens) {
+    Argument(call_, "page_table", page_table).required();
+    Argument(call_, "kv_lens", kv_lens).required();
+    add_keys(cache_name, {.cache = cache, .page_table = page_table, .kv_lens = kv_lens});
+  }
+
+  void add_values(Name name, const Cache& cache) {
+    Stream& stream = problem_.streams[0];
+    if (cache.rope || cache.format != Format::kPlain) call_.fail(name, "must be plain, and in one part");
+    const CacheRows values =
+        lower_cache(call_, name, cache, Access::kRead, {stream.addressing == Addressing::kRagged, table_heads_});
+    const CacheRows& keys = stream.keys;
+    if (values.pages != keys.pages || values.page_size != keys.page_size || values.heads != keys.heads) {
+      call_.fail(name, "has [pages, page_size, kv_heads] = ", Shape{values.pages, values.page_size, values.heads},
+                 ", but ", names_[0].cache, " has ", Shape{keys.pages, keys.page_size, keys.heads});
+    }
+    if (values.width() > kMaxWidth) call_.fail(name, "has ", values.width(), " channels, but the limit is ", kMaxWidth);
+    check_type(name, values.main);
+    stream.values = values.main;
+  }
+
+  void add_statistics(const Tensor& max_scores, bool lse_counts_sink) {
+    problem_.max_scores = statistic("max_scores", max_scores);
+    problem_.lse_counts_sink = lse_counts_sink;
+  }
+
+  CallInfo run() {
+    problem_.stream_count = streams_;
+    lower_scales();
+    lower_biases();
+    lower_mask();
+    lower_outputs();
+    if (call_.checks_values()) check_values();
+    return call_.run(problem_);
+  }
+
+ private:
+  int requests() const { return problem_.queries.requests; }
+  Shape per_head() const { return axes_.shape() + Shape{problem_.heads}; }
+
+  void lower_queries() {
+    q_.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8});
+    problem_.queries = axes_.tokens();
+    problem_.heads = q_.count(-2, 1, kMaxHeads, "heads");
+    problem_.q_width = q_.count(-1, 1, kMaxWidth, "channels");
+    problem_.q = axes_.view(q_);
+    const Argument rope = call_.input("q_rope", options_.q_rope);
+    problem_.q_rope = axes_.view(rope.floats().shape(per_head() + Shape{kAny}, "[tokens, heads, channels]"));
+    problem_.key_width = problem_.q_width + rope.count(-1, 1, kMaxWidth - problem_.q_width, "channels");
+
+    // int8 codes are exact in either 16-bit type, and bfloat16 has the range for any scale.
+    if (problem_.q.dtype != DType::kInt8) {
+      problem_.compute_type = problem_.q.dtype;
+      rope.type({problem_.compute_type});
+    } else if (rope) {
+      problem_.compute_type = problem_.q_rope.dtype;
+    } else {
+      problem_.compute_type = out_.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+    }
+  }
+
+  void check_type(Name name, const RowPart& part) const {
+    if (part.scaling == Scaling::kNone && part.codes.dtype != problem_.compute_type) {
+      call_.fail(name, "has type ", part.codes.dtype, ", expected ", problem_.compute_type,
+                 " to match q, or int8 or float8_e4m3fn");
+    }
+  }
+
+  void lower_scales() {
+    problem_.scale = options_.scale.value_or(1 / std::sqrt(static_cast<float>(problem_.key_width)));
+    if (!std::isfinite(problem_.scale)) call_.fail("scale", "is ", problem_.scale, ", expected a finite number");
+    problem_.softcap = options_.softcap;
+    if (!std::isfinite(problem_.softcap) || problem_.softcap < 0) {
+      call_.fail("softcap", "is ", problem_.softcap, ", expected 0 (none) or a positive, finite number");
+    }
+    const Argument request_scale = call_.input("request_scale", options_.request_scale);
+    if (options_.request_scale.rank == 2) {
+      request_scale.shape({requests(), problem_.heads}, "[requests, heads]");
+    } else {
+      request_scale.shape({requests()}, "[requests]");
+    }
+    problem_.request_scale = request_scale.floats().view();
+
+    const Argument q_scale = call_.input("q_scale", options_.q_scale);
+    if (q_scale.floats() && problem_.q.dtype != DType::kInt8) q_scale.fail("is for an int8 q, not ", problem_.q.dtype);
+    problem_.q_scale = options_.q_scale.rank == 1
+                           ? q_scale.shape({problem_.heads}, "[heads]").view({kNoAxis, kNoAxis, 0, kNoAxis})
+                           : axes_.view(q_scale.shape(per_head(), "[tokens, heads]"));
+    problem_.out_scale =
+        call_.input("out_scale", options_.out_scale).floats().shape({problem_.heads}, "[heads]").view();
+  }
+
+  void lower_biases() {
+    const Argument slopes = call_.input("alibi_slopes", options_.alibi_slopes);
+    slopes.floats();
+    problem_.alibi_slopes = options_.alibi_slopes.rank == 2
+                                ? slopes.shape({requests(), problem_.heads}, "[requests, heads]").view()
+                                : slopes.shape({problem_.heads}, "[heads]").view({kNoAxis, 0, kNoAxis, kNoAxis});
+    const CacheRows& keys = problem_.streams[0].keys;
+    const Argument slot_bias = call_.input("slot_bias", options_.slot_bias);
+    problem_.slot_bias = slot_bias.floats().shape({keys.pages, keys.page_size}, "[pages, page_size]").view();
+    problem_.sinks = call_.input("sinks", options_.sinks).floats().shape({problem_.heads}, "[heads]").view();
+  }
+
+  void lower_mask() {
+    const Argument mask = call_.input("mask", options_.mask);
+    if (!mask) return;
+    mask.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kBool});
+    const MaskRows by = options_.mask_rows;
+    const Shape rows = by == MaskRows::kToken ? axes_.shape() : Shape{by == MaskRows::kRequest ? requests() : kAny};
+    const bool has_heads = options_.mask.rank > rows.rank() + 1;
+    mask.broadcasts_to(rows + (has_heads ? Shape{problem_.heads, kAny} : Shape{kAny}),
+                       has_heads ? "[rows, heads, keys]" : "[rows, keys]");
+    problem_.mask_width = mask.count(-1, 0, kMaxLength, "columns");
+    if (by == MaskRows::kToken) {
+      problem_.mask = axes_.view(mask, !has_heads);
+      return;
+    }
+    std::array axes{0, kNoAxis, has_heads ? 1 : kNoAxis, has_heads ? 2 : 1};
+    if (by == MaskRows::kPosition) {
+      std::swap(axes[0], axes[1]);
+      problem_.mask_positions = mask.count(0, 1, kMaxLength, "rows");
+    }
+    problem_.mask = mask.view(axes);
+  }
+
+  View statistic(Name name, const Tensor& tensor) {
+    return axes_.view(call_.output(name, tensor).type({DType::kFloat32}).shape(per_head(), "[tokens, heads]"));
+  }
+
+  void lower_outputs() {
+    const Argument out = call_.output("out", out_);
+    const int own_width = problem_.streams[0].values.width;
+    out.required().shape(per_head() + Shape{own_width != 0 ? own_width : kAny}, "[tokens, heads, value channels]");
+    problem_.value_width = own_width != 0 ? own_width : out.count(-1, 1, problem_.key_width, "value channels");
+    problem_.out = axes_.view(out.type({problem_.compute_type, DType::kFloat32}));
+    problem_.lse = statistic("lse", options_.lse);
+
+    const bool planning = call_.context().stage == Stage::kPlan;
+    const Argument plan = planning ? call_.output("plan", options_.plan) : call_.input("plan", options_.plan);
+    if (planning) plan.required();
+    if (plan.type({DType::kInt32}).shape({kAny}, "[plan_size]").contiguous()) {
+      problem_.plan = static_cast<int32_t*>(options_.plan.data);
+      problem_.plan_size = options_.plan.size(0);
+    }
+    problem_.batch_invariant = options_.batch_invariant;
+  }
+
+  void check_values() {
+    const Tokens tokens = check_token_values(call_, problem_.queries);
+    for (int i = 0; i < streams_; ++i) {
+      const Stream stream = check_stream_values(call_, names_.at(i), problem_.streams[i], tokens, problem_.kv_heads);
+      if (problem_.mask) check_mask_reach(stream, tokens);
+    }
+  }
+
+  void check_mask_reach(const Stream& stream, const Tokens& tokens) const {
+    for (int request = 0; request < tokens.requests; ++request) {
+      const TokenSpan queries = tokens.span(request);
+      for (int kv_head = 0; kv_head < max_of(table_heads_, 1); ++kv_head) {
+        const KeySpan keys = stream.span(request, kv_head);
+        for (int i = 0; i < queries.used; ++i) {
+          const auto [position, visible, entries] = stream.select(keys, queries, i);
+          if (visible.size() == 0) continue;
+          if (visible.end > problem_.mask_width) {
+            call_.fail("mask", "has ", problem_.mask_width, " columns, but request ", request, " sees ", visible.end,
+                       " keys");
+          }
+          if (problem_.mask_positions > 1 && !Range{0, problem_.mask_positions}.contains(position)) {
+            call_.fail("mask", "has ", problem_.mask_positions, " rows, but request ", request,
+                       " has a query at position ", position);
+          }
+        }
+      }
+    }
+  }
+
+  Call call_;
+  const AttentionOptions& options_;
+  Argument q_;
+  TokenAxes axes_;
+  const Tensor& out_;
+  AttentionProblem problem_;
+  std::array<StreamNames, 2> names_;
+  int streams_ = 0;
+  int table_heads_ = 0;
+};
+
+}  // namespace
+
+CallInfo paged_attention(const Tensor& q, const Cache& k_cache, const Cache& v_cache, const Tensor& page_table,
+                         const Tensor& kv_lens, const Tensor& out, const AttentionOptions& options,
+                         const Context& context) {
+  Lowering lowering("paged_attention", q, out, options, context);
+  lowering.add_paged_keys("k_cache", k_cache, page_table, kv_lens);
+  lowering.add_values("v_cache", v_cache);
+  return lowering.run();
+}
+
+CallInfo attention(const Tensor& q, const Cache& k, const Cache& v, const KeyLengths& lengths, const Tensor& out,
+                   const AttentionOptions& options, const Context& context) {
+  Lowering lowering("attention", q, out, options, context);
+  lowering.add_keys("k", {.cache = k, .kv_lens = lengths.kv_lens, .cu_seqlens_kv = lengths.cu_seqlens_kv});
+  lowering.add_values("v", v);
+  return lowering.run();
+}
+
+CallInfo mla_attention(const Tensor& q, const Cache& cache, const Tensor& page_table, const Tensor& kv_lens,
+                       const Tensor& out, const AttentionOptions& options, const Context& context) {
+  Lowering lowering("mla_attention", q, out, options, context);
+  lowering.require_scale();
+  lowering.add_paged_keys("cache", cache, page_table, kv_lens);
+  return lowering.run();
+}
+
+CallInfo sparse_mla_attention(const Tensor& q, const KeyStream& kv, const KeyStream& extra, const Tensor& out,
+                              const SparseMlaOptions& options, const Context& context) {
+  const AttentionOptions common{.cu_seqlens_q = options.cu_seqlens_q,
+                                .q_lens = options.q_lens,
+                                .q_rope = options.q_rope,
+                                .scale = options.scale,
+                                .sinks = options.sinks,
+                                .lse = options.lse,
+                                .plan = options.plan,
+                                .batch_invariant = options.batch_invariant};
+  Lowering lowering("sparse_mla_attention", q, out, common, context);
+  lowering.require_scale();
+  lowering.add_keys({"kv", Name("kv") / "cache"}, kv);
+  if (extra.cache.data || extra.indices || extra.page_table || extra.kv_lens) {
+    lowering.add_keys({"extra", Name("extra") / "cache"}, extra);
+  }
+  lowering.add_statistics(options.max_scores, options.lse_counts_sink);
+  return lowering.run();
+}
+
+}  // namespace attnkit

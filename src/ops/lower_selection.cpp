@@ -1,0 +1,213 @@
+#include "ops/lower_selection.h"
+
+#include "ops/lower_cache.h"
+
+namespace attnkit {
+namespace {
+
+int window_side(const Call& call, Name name, int64_t side) {
+  if (side < -1) call.fail(name, "has a side of ", side, ", expected -1 (unbounded) or more");
+  return static_cast<int>(min_of<int64_t>(side, kMaxLength));
+}
+
+void lower_addressing(Call& call, const StreamNames& names, const KeyStream& given, int requests, Stream& stream) {
+  const Argument table = call.input(names.fields / "page_table", given.page_table);
+  const Argument offsets = call.input(names.fields / "cu_seqlens_kv", given.cu_seqlens_kv);
+  const Argument lens = call.input(names.fields / "kv_lens", given.kv_lens);
+  if (table && offsets) offsets.fail("is for ragged keys, but there is a page_table too");
+  const int table_heads = per_head_tables(call, names, given.page_table);
+  stream.keys = lower_cache(call, names.cache, given.cache, Access::kRead, {bool{offsets}, table_heads});
+  if (given.index_mode == IndexMode::kPhysical) {
+    stream.addressing = Addressing::kPhysical;
+    return;
+  }
+
+  int64_t capacity = stream.keys.page_size;
+  if (table) {
+    table.integers();
+    if (table_heads != 0) {
+      stream.table = table.shape({requests, kAny, kAny}, "[requests, kv_heads, pages]").view();
+    } else {
+      stream.table = table.shape({requests, kAny}, "[requests, pages]").view({0, kNoAxis, 1, kNoAxis});
+    }
+    capacity = min_of<int64_t>(capacity * table.count(-1, 0, kMaxLength, "columns"), kMaxLength);
+  } else {
+    stream.addressing = offsets ? Addressing::kRagged : Addressing::kDense;
+    stream.offsets = offsets.integers().shape({requests + 1}, "[requests + 1]").view();
+    if (!offsets && stream.keys.pages != requests) {
+      call.fail(names.cache, "holds the keys of ", stream.keys.pages, " requests, but q has ", requests);
+    }
+    if (capacity > kMaxLength) call.fail(names.cache, "has ", capacity, " rows, but the limit is ", kMaxLength);
+  }
+  stream.capacity = static_cast<int>(capacity);
+  if (given.kv_lens.rank == 2 && table_heads != 0) {
+    stream.lens = lens.integers().shape({requests, table_heads}, "[requests, kv_heads]").view();
+  } else {
+    stream.lens = lens.integers().shape({requests}, "[requests]").view();
+  }
+}
+
+void lower_window(Call& call, Name fields, const KeyStream& given, const TokenAxes& axes, Stream& stream) {
+  stream.left = window_side(call, fields / "window", given.window.left);
+  stream.right = window_side(call, fields / "window", given.window.right);
+  if (given.ratio < 1 || given.ratio > kMaxLength)
+    call.fail(fields / "ratio", "is ", given.ratio, ", expected 1 or more");
+  stream.ratio = static_cast<int>(given.ratio);
+  if (stream.ratio > 1 && (stream.left >= 0 || stream.right > 0)) {
+    call.fail(fields / "window", "needs a ratio of 1, but the ratio is ", stream.ratio);
+  }
+  if (given.causal) stream.right = 0;
+  const Argument residual = call.input(fields / "residual", given.residual);
+  stream.residual = residual.integers().shape({axes.tokens().requests}, "[requests]").view();
+  const Argument positions = call.input(fields / "q_positions", given.q_positions);
+  stream.positions = axes.view(positions.integers().shape(axes.shape(), "[tokens]"));
+}
+
+void lower_indices(Call& call, Name fields, const KeyStream& given, const TokenAxes& axes, Stream& stream) {
+  const Argument indices = call.input(fields / "indices", given.indices);
+  const Argument lens = call.input(fields / "index_lens", given.index_lens);
+  if (!indices && lens) lens.fail("needs indices");
+  if (!indices && given.index_mode == IndexMode::kPhysical) call.fail(fields / "index_mode", "needs indices");
+  stream.indices = axes.view(indices.integers().shape(axes.shape() + Shape{kAny}, "[tokens, top_k]"));
+  stream.topk = indices.count(-1, 0, kMaxLength, "entries per list");
+  stream.index_lens = axes.view(lens.integers().broadcasts_to(axes.shape(), "[tokens]"));
+}
+
+void check_offsets(const Call& call, Name name, const View& offsets, int requests, int rows) {
+  int64_t previous = 0;
+  for (int i = 0; offsets && i <= requests; ++i) {
+    const int64_t offset = offsets.integer(i);
+    if (i == 0 && offset != 0) call.fail(name, "starts at ", offset, ", expected 0");
+    if (offset < previous) call.fail(name, "falls from ", previous, " to ", offset, " at entry ", i);
+    if (offset > rows) call.fail(name, "reaches ", offset, " at entry ", i, ", but there are ", rows, " rows");
+    previous = offset;
+  }
+}
+
+void check_lengths(const Call& call, const StreamNames& names, const Stream& stream, const KeySpan& span) {
+  if (const int64_t length = stream.lens ? stream.lens.integer(span.request, span.kv_head) : span.length;
+      length != span.length) {
+    if (length > 0 && length <= kMaxLength && stream.addressing == Addressing::kPaged) {
+      call.fail(names.fields / "page_table", "is too narrow: it reaches ", stream.capacity, " keys, but request ",
+                span.request, " has ", length);
+    }
+    call.fail(names.fields / "kv_lens", "is ", length, " for request ", span.request,
+              length < 0 ? ", expected at least " : ", expected at most ", span.length);
+  }
+  if (const int64_t start = stream.starts ? stream.starts.integer(span.request) : 0; start < 0) {
+    call.fail(names.fields / "kv_starts", "is ", start, " for request ", span.request, ", expected 0 or more");
+  }
+  if (const int64_t rest = stream.residual ? stream.residual.integer(span.request) : 0;
+      rest < 0 || rest >= stream.ratio) {
+    call.fail(names.fields / "residual", "is ", rest, " for request ", span.request, ", expected 0 to ",
+              stream.ratio - 1);
+  }
+}
+
+// Only the pages of selected rows must exist, so that those behind a window can be freed.
+void check_pages(const Call& call, Name name, const Stream& stream, const KeySpan& span, const TokenSpan& queries) {
+  const int page_size = stream.keys.page_size;
+  const auto exists = [&](int entry) {
+    return Range{0, stream.keys.pages}.contains(stream.table.integer(span.request, span.kv_head, entry));
+  };
+  const auto check = [&](int entry) {
+    if (exists(entry)) return;
+    call.fail(name, "names page ", stream.table.integer(span.request, span.kv_head, entry), " in column ", entry,
+              " for request ", span.request, ", but the cache has ", stream.keys.pages, " pages");
+  };
+  Range checked;  // columns; neighbouring queries select nearly the same ones
+  for (int i = 0; i < queries.used; ++i) {
+    const Selection selection = stream.select(span, queries, i);
+    if (selection.visible.size() == 0) continue;
+    if (stream.indices) {
+      for (int entry = 0; entry < selection.entries.end; ++entry) {
+        const int64_t index = stream.indices.integer(span.request, queries.first + i, entry);
+        if (selection.visible.contains(index)) check(static_cast<int>(index) / page_size);
+      }
+      continue;
+    }
+    const Range columns{selection.visible.begin / page_size, (selection.visible.end - 1) / page_size + 1};
+    for (int entry = columns.begin; entry < min_of(columns.end, checked.begin); ++entry) check(entry);
+    for (int entry = max_of(columns.begin, checked.end); entry < columns.end; ++entry) check(entry);
+    checked = columns;
+  }
+}
+
+}  // namespace
+
+TokenAxes::TokenAxes(Call& call, const Shape& shape, const Tensor& cu_seqlens_q, const Tensor& q_lens) : shape_(shape) {
+  const Argument offsets = call.input("cu_seqlens_q", cu_seqlens_q);
+  offsets.integers().shape({kAny}, "[requests + 1]");
+  if (offsets && shape.rank() == 2) offsets.fail("is for packed queries, but these have a batch axis");
+  const int64_t total = shape.rank() == 2 ? shape[0] * shape[1] : shape[0];
+  if (max_of(total, max_of(shape[0], shape[shape.rank() - 1])) > kMaxLength) {
+    call.fail("q", "has ", shape, " tokens, but the limit is ", kMaxLength);
+  }
+  tokens_.offsets = offsets.view();
+  tokens_.requests =
+      offsets ? offsets.count(0, total > 0 ? 2 : 1, kMaxLength, "entries") - 1 : static_cast<int>(shape[0]);
+  tokens_.extent = offsets || shape.rank() == 2 ? static_cast<int>(shape[shape.rank() - 1]) : 1;
+  tokens_.lens = call.input("q_lens", q_lens).integers().shape({tokens_.requests}, "[requests]").view();
+}
+
+View TokenAxes::view(const Argument& tensor, bool skip_head) const {
+  const int next = shape_.rank();
+  std::array axes{0, next == 2 ? 1 : kNoAxis, skip_head ? kNoAxis : next, skip_head ? next : next + 1};
+  if (tokens_.offsets) std::swap(axes[0], axes[1]);
+  return tensor.view(axes);
+}
+
+TokenAxes lower_token_axes(Call& call, const Argument& q, const Tensor& cu_seqlens_q, const Tensor& q_lens) {
+  q.required().rank(3, 4, "[tokens, heads, channels] or [requests, tokens, heads, channels]");
+  const Tensor& tensor = q.tensor();
+  return {call, tensor.rank == 3 ? Shape{tensor.shape[0]} : Shape{tensor.shape[0], tensor.shape[1]}, cu_seqlens_q,
+          q_lens};
+}
+
+int per_head_tables(const Call& call, const StreamNames& names, const Tensor& page_table) {
+  if (page_table.rank != 3) return 0;
+  return Argument(call, names.fields / "page_table", page_table).count(1, 1, kMaxLength, "KV heads");
+}
+
+Stream lower_stream(Call& call, const StreamNames& names, const KeyStream& stream, const TokenAxes& axes) {
+  Stream lowered;
+  lower_addressing(call, names, stream, axes.tokens().requests, lowered);
+  lower_window(call, names.fields, stream, axes, lowered);
+  lower_indices(call, names.fields, stream, axes, lowered);
+  return lowered;
+}
+
+Tokens check_token_values(Call& call, Tokens tokens) {
+  for (View* view : {&tokens.offsets, &tokens.lens}) *view = call.on_host(*view);
+  check_offsets(call, "cu_seqlens_q", tokens.offsets, tokens.requests, tokens.extent);
+  for (int request = 0; tokens.lens && request < tokens.requests; ++request) {
+    const int64_t length = tokens.lens.integer(request);
+    if (const int used = tokens.span(request).used; length != used) {
+      call.fail("q_lens", "is ", length, " for request ", request,
+                length < 0 ? ", expected at least " : ", expected at most ", used);
+    }
+  }
+  return tokens;
+}
+
+Stream check_stream_values(Call& call, const StreamNames& names, Stream stream, const Tokens& host_tokens,
+                           int kv_heads) {
+  if (stream.addressing == Addressing::kPhysical) return stream;
+  for (View* view : {&stream.table, &stream.offsets, &stream.lens, &stream.starts, &stream.residual, &stream.positions,
+                     &stream.indices, &stream.index_lens}) {
+    *view = call.on_host(*view);
+  }
+  check_offsets(call, names.fields / "cu_seqlens_kv", stream.offsets, host_tokens.requests, stream.capacity);
+  const bool reads_pages = stream.table && call.context().stage == Stage::kRun;
+  const int distinct_heads = stream.table.stride[1] != 0 || stream.lens.stride[1] != 0 ? kv_heads : 1;
+  for (int request = 0; request < host_tokens.requests; ++request) {
+    for (int kv_head = 0; kv_head < distinct_heads; ++kv_head) {
+      const KeySpan span = stream.span(request, kv_head);
+      check_lengths(call, names, stream, span);
+      if (reads_pages) check_pages(call, names.fields / "page_table", stream, span, host_tokens.span(request));
+    }
+  }
+  return stream;
+}
+
+}  // namespace attnkit
