@@ -2,8 +2,6 @@
 
 namespace attnkit {
 
-DeviceInfo cpu::describe_device() { return {{}, "CPU", {}}; }
-
 CallInfo run(const CpuCall& call, const AttentionProblem& /*problem*/) { call.fail("q", "has no CPU kernel yet"); }
 
 }  // namespace attnkit

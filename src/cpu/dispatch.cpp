@@ -1,0 +1,104 @@
+#include "cpu/dispatch.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace attnkit::cpu {
+namespace {
+
+constexpr const char* kCapVariable = "ATTNKIT_CPU_ISA";
+
+bool processor_has(KernelSet set) {
+  switch (set) {
+    case KernelSet::kPortable:
+#if defined(__aarch64__)
+    case KernelSet::kNeon:
+#endif
+      return true;
+#if defined(__x86_64__)
+    case KernelSet::kAvx2:  // every processor with these two has F16C
+      return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    case KernelSet::kAvx512:
+      return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    case KernelSet::kAvx512Bf16:
+      return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+#endif
+    default:
+      return false;
+  }
+}
+
+// The sets that calls may use, best first. The environment is read once.
+class UsableSets {
+ public:
+  static const UsableSets& get(const char* operator_name) {
+    static const UsableSets sets(operator_name);
+    return sets;
+  }
+
+  const KernelSet* begin() const { return sets_.data(); }
+  const KernelSet* end() const { return sets_.data() + count_; }
+
+ private:
+  explicit UsableSets(const char* operator_name) {
+    const char* cap = std::getenv(kCapVariable);  // NOLINT(concurrency-mt-unsafe)
+    const auto* highest = cap && *cap ? std::ranges::find(kSetNames, cap) : &kSetNames.back();
+    if (highest == kSetNames.end()) {
+      std::string problem = std::string("is \"") + cap + "\", expected one of";
+      for (const std::string_view name : kSetNames) problem.append(" ").append(name);
+      throw ArgumentError(operator_name, kCapVariable, problem);
+    }
+    for (auto index = highest - kSetNames.begin(); index >= 0; --index) {
+      if (const auto set = static_cast<KernelSet>(index); processor_has(set)) sets_.at(count_++) = set;
+    }
+  }
+
+  std::array<KernelSet, kSetNames.size()> sets_{};
+  size_t count_ = 0;
+};
+
+std::string_view name_of(KernelSet set) { return kSetNames.at(static_cast<size_t>(set)); }
+
+std::string processor_name() {
+#if defined(__x86_64__)
+  constexpr unsigned kBrandLeaf = 0x80000002;
+  std::array<unsigned, 13> words{};  // the last one ends the string
+  for (size_t i = 0; i < 3; ++i) {
+    __get_cpuid(kBrandLeaf + i, &words.at(4 * i), &words.at(4 * i + 1), &words.at(4 * i + 2), &words.at(4 * i + 3));
+  }
+  const std::string brand = reinterpret_cast<const char*>(words.data());
+  const size_t first = brand.find_first_not_of(' ');
+  return first == std::string::npos ? "x86-64 CPU" : brand.substr(first, brand.find_last_not_of(' ') + 1 - first);
+#elif defined(__aarch64__)
+  return "AArch64 CPU";
+#else
+  return "CPU";
+#endif
+}
+
+}  // namespace
+
+KernelSet kernel_set(const CpuCall& call) {
+  const UsableSets& usable = UsableSets::get(call.operator_name);
+  const std::string_view wanted = call.context.kernel_set;
+  for (const KernelSet set : usable) {
+    if (wanted.empty() || wanted == name_of(set)) return set;
+  }
+  std::string names;
+  for (const KernelSet set : usable) names.append(names.empty() ? "" : " or ").append(name_of(set));
+  call.fail("kernel_set", "is \"", wanted, "\", expected ", names, " on this CPU");
+}
+
+DeviceInfo describe_device() {
+  DeviceInfo info{{}, processor_name(), {}};
+  for (const KernelSet set : UsableSets::get("devices")) info.kernel_sets.emplace_back(name_of(set));
+  return info;
+}
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,56 @@
+// portable.h for AVX-512 (F, BW, DQ and VL), with or without VNNI and bfloat16.
+#pragma once
+
+// GCC 12 warns about the operands that its own intrinsics leave undefined on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/isa/vector.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+ATTNKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+ATTNKIT_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(b, a); }
+ATTNKIT_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(b, a); }
+ATTNKIT_INLINE bool any(Ints mask) { return _mm512_movepi32_mask(bits_as<__m512i>(mask)) != 0; }
+
+ATTNKIT_INLINE Words load_uint16(const void* from) {
+  return bits_as<Words>(_mm512_cvtepu16_epi32(load_as<__m256i>(from)));
+}
+ATTNKIT_INLINE Ints load_int8(const void* from) { return bits_as<Ints>(_mm512_cvtepi8_epi32(load_as<__m128i>(from))); }
+ATTNKIT_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load_as<__m256i>(from)); }
+ATTNKIT_INLINE Floats load_float8(const void* from) {
+  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
+  const auto codes = bits_as<Halves>(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+  return _mm512_cvtph_ps(bits_as<__m256i>(float8_as_float16(codes))) * kFloat8AsFloat16Scale;
+}
+ATTNKIT_INLINE Words load_int8_as_shorts(const void* from) {
+  return bits_as<Words>(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
+}
+
+ATTNKIT_INLINE void store_uint16(void* to, Words x) { store_as(to, _mm512_cvtepi32_epi16(bits_as<__m512i>(x))); }
+ATTNKIT_INLINE void store_uint8(void* to, Words x) { store_as(to, _mm512_cvtepi32_epi8(bits_as<__m512i>(x))); }
+ATTNKIT_INLINE void store_float16(void* to, Floats x) { store_as(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+#ifdef __AVX512BF16__
+ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
+  return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
+}
+ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
+  return bits_as<Ints>(_mm512_dpbusd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
+}
+ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
+  return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+}
+#else
+ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
+  return sums + bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+}
+#endif
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,221 @@
+// The primitives that CPU kernels are written over. portable.h lists those that each instruction set supplies; the rest
+// are built from them here.
+//
+// The linker keeps one copy of an inline function or template instance, whichever flags it was compiled with. So all
+// that a kernel file defines must be in namespace attnkit::cpu::ATTNKIT_ISA, and what it calls from elsewhere must be
+// ATTNKIT_INLINE, compiled out of line, or a template over one of that namespace's types. That rules out most of std.
+#pragma once
+
+#include <utility>
+
+#include "cpu/isa/vector.h"
+
+#define ATTNKIT_ISA_HEADER_portable "cpu/isa/portable.h"
+#define ATTNKIT_ISA_HEADER_neon "cpu/isa/neon.h"
+#define ATTNKIT_ISA_HEADER_avx2 "cpu/isa/avx2.h"
+#define ATTNKIT_ISA_HEADER_avx512 "cpu/isa/avx512.h"
+#define ATTNKIT_ISA_HEADER_avx512_bf16 "cpu/isa/avx512.h"
+#define ATTNKIT_JOIN(a, b) a##b
+#define ATTNKIT_ISA_HEADER(set) ATTNKIT_JOIN(ATTNKIT_ISA_HEADER_, set)
+#include ATTNKIT_ISA_HEADER(ATTNKIT_ISA)
+
+// Before a loop over a block of registers, whose count the compiler knows.
+#define ATTNKIT_UNROLL _Pragma("GCC unroll 32")
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// ---- Lanes
+
+using LaneSequence = std::make_integer_sequence<int, kLanes>;
+
+// 0, 1, 2 ...
+ATTNKIT_INLINE Ints lane_indices() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }
+  (LaneSequence{});
+}
+
+// Lane i of the result is lane kSource(i) of a and b laid end to end.
+template <int (*kSource)(int), class Vector>
+ATTNKIT_INLINE Vector shuffle(Vector a, Vector b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, kSource(kLane)...);
+  }
+  (LaneSequence{});
+}
+
+namespace lanes {
+template <int kBit>
+constexpr int across(int i) {
+  return i ^ kBit;
+}
+// Of a and b, the lanes whose index has kBit clear (kSet 0) or set (kSet 1); b's go where kBit is set.
+template <int kBit, int kSet>
+constexpr int halves(int i) {
+  return (i & ~kBit) + kSet * kBit + (i & kBit ? kLanes : 0);
+}
+}  // namespace lanes
+
+// Every lane of the result is all the lanes of x, combined.
+template <int kBit = kLanes / 2, class Vector, class Combine>
+ATTNKIT_INLINE Vector reduce(Vector x, Combine combine) {
+  x = combine(x, shuffle<lanes::across<kBit>>(x, x));
+  if constexpr (kBit > 1) x = reduce<kBit / 2>(x, combine);
+  return x;
+}
+
+template <class Vector>
+ATTNKIT_INLINE auto sum_lanes(Vector x) {
+  return reduce(x, [](Vector a, Vector b) { return a + b; })[0];
+}
+ATTNKIT_INLINE float max_lanes(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return max(a, b); })[0];
+}
+
+// Lane i of the result is the sum of the lanes of rows[i], for kLanes rows. Overwrites them.
+template <int kBit = kLanes / 2, class Vector>
+ATTNKIT_INLINE Vector sum_each(Vector* rows) {
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kBit; ++i) {
+    const Vector a = rows[i];
+    const Vector b = rows[i + kBit];
+    rows[i] = shuffle<lanes::halves<kBit, 0>>(a, b) + shuffle<lanes::halves<kBit, 1>>(a, b);
+  }
+  if constexpr (kBit > 1) return sum_each<kBit / 2>(rows);
+  return rows[0];
+}
+
+// Transposes kLanes rows in place.
+template <int kBit = kLanes / 2, class Vector>
+ATTNKIT_INLINE void transpose(Vector* rows) {
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kBit) continue;
+    const Vector a = rows[i];
+    const Vector b = rows[i + kBit];
+    rows[i] = shuffle<lanes::halves<kBit, 0>>(a, b);
+    rows[i + kBit] = shuffle<lanes::halves<kBit, 1>>(a, b);
+  }
+  if constexpr (kBit > 1) transpose<kBit / 2>(rows);
+}
+
+// ---- Arithmetic
+
+ATTNKIT_INLINE Floats abs(Floats x) { return bits_as<Floats>(bits_as<Words>(x) & 0x7FFFFFFF); }
+
+// Adding this leaves a number below 2^22 rounded to an integer, in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23F;
+
+// To nearest, ties to even, for magnitudes below 2^22.
+ATTNKIT_INLINE Ints round_to_ints(Floats x) { return bits_as<Ints>(x + kRounder) - bits_as<int32_t>(kRounder); }
+
+// 2^x for x up to 127, within 2 units in the last place. Exactly 1 at 0, and exactly 0 below -126.5. NaN stays NaN.
+ATTNKIT_INLINE Floats exp2(Floats x) {
+  constexpr float kBiasedRounder = kRounder + 127;
+  x = max(x, splat(-127.F));
+  const Floats shifted = x + kBiasedRounder;
+  const Floats fraction = x - (shifted - kBiasedRounder);
+  Floats power = splat(0.00015345810F);
+  for (const float term : {0.0013399931F, 0.0096184891F, 0.055503286F, 0.24022646F, 0.69314718F, 1.F}) {
+    power = multiply_add(power, fraction, splat(term));
+  }
+  return power * bits_as<Floats>(bits_as<Words>(shifted) << 23);
+}
+
+ATTNKIT_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
+
+ATTNKIT_INLINE Floats tanh(Floats x) {
+  // 1 - e cancels near 0, where the series takes over.
+  const Floats e = exp2(abs(x) * (-2 * kLog2E));
+  const Floats far = (1 - e) / (1 + e);
+  const Floats square = x * x;
+  Floats series = splat(62.F / 2835);
+  for (const float term : {-17.F / 315, 2.F / 15, -1.F / 3, 1.F}) series = multiply_add(series, square, splat(term));
+  return square < 0.09F ? series * x : x < 0 ? -far : far;
+}
+
+#ifndef __AVX512BF16__
+// Each lane of `sums` gains the dot product of the two bfloat16 numbers in that lane of a and of b.
+ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
+  return multiply_add(low_halves(a), low_halves(b), multiply_add(high_halves(a), high_halves(b), sums));
+}
+
+// The same for four bytes, unsigned in a and signed in b. Exact.
+ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
+  const auto odd = [](Words x) { return bits_as<Words>(bits_as<Shorts>(x) >> 8); };
+  return dot_shorts(a & 0x00FF00FF, odd(b << 8), dot_shorts(a >> 8 & 0x00FF00FF, odd(b), sums));
+}
+#endif
+
+// ---- Memory. These give the same bits as load_float and store_float.
+
+// bfloat16 bits in the low half of each word.
+ATTNKIT_INLINE Words round_to_bfloat16(Floats x) {
+  const auto bits = bits_as<Words>(x);
+  return (x != x ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+ATTNKIT_INLINE Words round_to_float8(Floats x) {
+  const Floats magnitude = min(abs(x), splat(kFloat8Max));
+  const auto bits = bits_as<Words>(magnitude);
+  const Words normal = (bits - (120U << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+  const Words code = magnitude < 0x1p-6F ? bits_as<Words>(round_to_ints(magnitude * 0x1p9F)) : normal;
+  return x != x ? splat(0x7FU) : code | (bits_as<Words>(x) >> 24 & 0x80);
+}
+
+template <DType kType>
+constexpr int kSizeOf = size_of(kType);
+
+// kLanes elements, at any alignment.
+template <DType kType = DType::kFloat32>
+ATTNKIT_INLINE Floats load(const void* from) {
+  if constexpr (kType == DType::kFloat32) return load_as<Floats>(from);
+  if constexpr (kType == DType::kBFloat16) return low_halves(load_uint16(from));
+  if constexpr (kType == DType::kFloat16) return load_float16(from);
+  if constexpr (kType == DType::kFloat8E4M3) return load_float8(from);
+  if constexpr (kType == DType::kInt8) return to_floats(load_int8(from));
+  if constexpr (kType == DType::kInt32) return to_floats(load_as<Ints>(from));
+}
+
+template <DType kType = DType::kFloat32>
+ATTNKIT_INLINE void store(void* to, Floats x) {
+  if constexpr (kType == DType::kFloat32) store_as(to, x);
+  if constexpr (kType == DType::kBFloat16) store_uint16(to, round_to_bfloat16(x));
+  if constexpr (kType == DType::kFloat16) store_float16(to, x != x ? bits_as<Floats>(splat(0x7FFFFFFF)) : x);
+  if constexpr (kType == DType::kFloat8E4M3) store_uint8(to, round_to_float8(x));
+  if constexpr (kType == DType::kInt8) {
+    const Floats bounded = x != x ? Floats{} : min(max(x, splat(-128.F)), splat(127.F));
+    store_uint8(to, bits_as<Words>(round_to_ints(bounded)) & 0xFF);
+  }
+}
+
+// The first `count` lanes only, for the end of a row. The other lanes load as 0.
+template <DType kType = DType::kFloat32>
+ATTNKIT_INLINE Floats load_first(const void* from, int count) {
+  if (count >= kLanes) return load<kType>(from);
+  char padded[kVectorBytes] = {};
+  memcpy(padded, from, static_cast<size_t>(count) * kSizeOf<kType>);
+  return load<kType>(padded);
+}
+
+template <DType kType = DType::kFloat32>
+ATTNKIT_INLINE void store_first(void* to, Floats x, int count) {
+  if (count >= kLanes) return store<kType>(to, x);
+  char padded[kVectorBytes];
+  store<kType>(padded, x);
+  memcpy(to, padded, static_cast<size_t>(count) * kSizeOf<kType>);
+}
+
+// Returns visit.template operator()<dtype>(), for the three float types, int8 and float8.
+template <class Visitor>
+ATTNKIT_INLINE auto with_type(DType dtype, Visitor visit) {
+  if (dtype == DType::kBFloat16) return visit.template operator()<DType::kBFloat16>();
+  if (dtype == DType::kFloat16) return visit.template operator()<DType::kFloat16>();
+  if (dtype == DType::kFloat8E4M3) return visit.template operator()<DType::kFloat8E4M3>();
+  if (dtype == DType::kInt8) return visit.template operator()<DType::kInt8>();
+  return visit.template operator()<DType::kFloat32>();
+}
+
+// Asks for a cache line, into the second-level cache. Any address will do.
+ATTNKIT_INLINE void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,59 @@
+// The vector types of the kernel set being compiled. They are the compiler's own, so operators, comparisons, ?: and []
+// work on them, and a scalar operand is broadcast.
+#pragma once
+
+#include "core/view.h"
+#include "cpu/dispatch.h"
+
+#ifndef ATTNKIT_ISA
+#error "Only files in src/cpu/kernels are compiled per kernel set, and only they may include src/cpu/isa"
+#endif
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+constexpr KernelSet kThisSet = KernelSet::ATTNKIT_ISA_ENUMERATOR;
+constexpr int kLanes = kThisSet >= KernelSet::kAvx512 ? 16 : kThisSet == KernelSet::kAvx2 ? 8 : 4;
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kRegisters = kThisSet >= KernelSet::kAvx512 || kThisSet == KernelSet::kNeon ? 32 : 16;
+
+// Whether dot_pairs and dot_bytes are single instructions. They are correct either way.
+constexpr bool kHasPairDot = kThisSet == KernelSet::kAvx512Bf16;
+constexpr bool kHasByteDot = kThisSet == KernelSet::kAvx512Bf16;
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));    // a comparison gives -1 or 0 in each lane
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));  // bits, or the packed operands of a dot product
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+
+// Any type from, or to, memory of any alignment.
+template <class T>
+ATTNKIT_INLINE T load_as(const void* from) {
+  T value;
+  memcpy(&value, from, sizeof(T));
+  return value;
+}
+template <class T>
+ATTNKIT_INLINE void store_as(void* to, T value) {
+  memcpy(to, &value, sizeof(T));
+}
+
+ATTNKIT_INLINE Floats splat(float x) { return x - Floats{}; }
+ATTNKIT_INLINE Ints splat(int32_t x) { return x + Ints{}; }
+ATTNKIT_INLINE Words splat(uint32_t x) { return x + Words{}; }
+
+ATTNKIT_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+
+// The two bfloat16 numbers in each word.
+ATTNKIT_INLINE Floats low_halves(Words pairs) { return bits_as<Floats>(pairs << 16); }
+ATTNKIT_INLINE Floats high_halves(Words pairs) { return bits_as<Floats>(pairs & 0xFFFF0000); }
+
+// Moves float8 codes, sign-extended to 16 bits, into the fields of a float16, for sets that can widen those. The value
+// is then too small by kFloat8AsFloat16Scale. Only NaN's code carries into the top bit of the exponent, as it should.
+constexpr float kFloat8AsFloat16Scale = 256;
+template <class Halves>
+ATTNKIT_INLINE Halves float8_as_float16(Halves codes) {
+  const Halves fields = codes << 7 & ~0x4000;
+  return fields | ((fields + 0x80) & 0x4000);
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

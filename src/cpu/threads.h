@@ -1,0 +1,34 @@
+// Runs work on the caller's Executor, or on OpenMP. Nothing here allocates, and tasks must not throw.
+#pragma once
+
+#include <atomic>
+
+#include "core/backend.h"
+#include "core/numeric.h"
+
+namespace attnkit::cpu {
+
+// The most workers that this call may use. Size scratch memory by it.
+int thread_count(const CpuCall& call);
+
+// Calls task(state, 0) ... task(state, workers - 1), in any order and perhaps on fewer threads, so a task must never
+// wait for another. `workers` is at most thread_count(call).
+void run_workers(const CpuCall& call, int workers, void (*task)(const void* state, int worker), const void* state);
+
+template <class Task>
+void run_workers(const CpuCall& call, int workers, const Task& task) {
+  run_workers(
+      call, workers, [](const void* state, int worker) { (*static_cast<const Task*>(state))(worker); }, &task);
+}
+
+// Calls body(item, worker) for each item from 0 to items - 1. Workers take the next item as they become free, so an
+// item should be worth some microseconds. A single item runs on the calling thread.
+template <class Body>
+void parallel_for(const CpuCall& call, int workers, int64_t items, const Body& body) {
+  std::atomic<int64_t> next = 0;
+  run_workers(call, static_cast<int>(min_of<int64_t>(workers, items)), [&](int worker) {
+    for (int64_t item = 0; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) body(item, worker);
+  });
+}
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,65 @@
+// Scratch memory for one call. An operator lays it out from shapes alone, reports the size, and only then takes it:
+//
+//   WorkspaceLayout layout;
+//   const auto rows = layout.add<float>(width, threads);
+//   if (stage == Stage::kDescribe) return {name, layout.bytes()};
+//   const Workspace workspace(call, layout);
+//   float* mine = workspace.get(rows, worker);
+#pragma once
+
+#include <memory>
+
+#include "core/backend.h"
+#include "core/numeric.h"
+
+namespace attnkit::cpu {
+
+constexpr size_t kCacheLine = 64;
+
+// Copies of an array of T, each on cache lines of its own.
+template <class T>
+struct Region {
+  size_t offset = 0;
+  size_t stride = 0;
+};
+
+class WorkspaceLayout {
+ public:
+  template <class T>
+  Region<T> add(size_t count, size_t copies = 1) {
+    const Region<T> region{used_, round_up(count * sizeof(T), kCacheLine)};
+    used_ += region.stride * copies;
+    return region;
+  }
+
+  // With room to align the caller's memory.
+  size_t bytes() const { return used_ == 0 ? 0 : used_ + kCacheLine - 1; }
+
+ private:
+  size_t used_ = 0;
+};
+
+// The caller's memory if it supplied any, else the heap's. Its contents are arbitrary.
+class Workspace {
+ public:
+  Workspace(const CpuCall& call, const WorkspaceLayout& layout) {
+    if (layout.bytes() == 0) return;
+    base_ = call.supplied_workspace(layout.bytes());
+    if (!base_) {
+      owned_.reset(new char[layout.bytes()]);
+      base_ = owned_.get();
+    }
+    base_ += -reinterpret_cast<uintptr_t>(base_) % kCacheLine;
+  }
+
+  template <class T>
+  ATTNKIT_INLINE T* get(Region<T> region, size_t copy = 0) const {
+    return reinterpret_cast<T*>(base_ + region.offset + copy * region.stride);
+  }
+
+ private:
+  std::unique_ptr<char[]> owned_;
+  char* base_ = nullptr;
+};
+
+}  // namespace attnkit::cpu
