@@ -162,6 +162,20 @@ ATTNKIT_INLINE Words round_to_float8(Floats x) {
   return x != x ? splat(0x7FU) : code | (bits_as<Words>(x) >> 24 & 0x80);
 }
 
+// The operands of dot_pairs, from two vectors of floats, or of bfloat16 numbers in memory.
+#ifndef __AVX512BF16__
+ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
+  return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
+}
+ATTNKIT_INLINE Words load_pairs(const void* low, const void* high) {
+  return load_uint16(low) | load_uint16(high) << 16;
+}
+ATTNKIT_INLINE void store_exact_bfloat16(void* to, Floats x) { store_uint16(to, bits_as<Words>(x) >> 16); }
+#endif
+
+// The 32 bits at an address, in every lane.
+ATTNKIT_INLINE Floats broadcast(const void* from) { return splat(load_as<float>(from)); }
+
 template <DType kType>
 constexpr int kSizeOf = size_of(kType);
 

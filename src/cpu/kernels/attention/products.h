@@ -1,0 +1,61 @@
+// What the wide and the narrow products have in common. A slice is the rows of one KV head that a product takes at
+// once. Its scores and weights are [key][row], and its weighted values [run][row][kRunWidth].
+#pragma once
+
+#include "cpu/kernels/attention/runs.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// Sums take three quarters of the registers, in rows of at most kPanel vectors.
+constexpr int kSumRegisters = kRegisters * 3 / 4;
+constexpr int kPanel = kRegisters / 8;
+
+// scores = (first ? 0 : scores) + row_scales * dot(queries, keys), over one run of channels.
+struct ScoreStep {
+  const Codes& keys;
+  int count;  // of keys
+  const float* queries;
+  const float* row_scales;
+  float* scores;
+  int stride;  // the slice's rows, with padding
+  bool first;
+};
+
+// sums = corrections * sums + weights * values, for one run of channels.
+struct ValueStep {
+  const Codes& values;
+  int count;  // of keys
+  const float* weights;
+  const float* corrections;
+  float* sums;
+  int stride;
+  int rows;
+};
+
+template <Operands kOperands>
+using SumsOf = std::conditional_t<kOperands == Operands::kShorts, Ints, Floats>;
+
+template <Operands kOperands>
+ATTNKIT_INLINE SumsOf<kOperands> accumulate(Floats a, Floats b, SumsOf<kOperands> sums) {
+  if constexpr (kOperands == Operands::kFloats) return multiply_add(a, b, sums);
+  if constexpr (kOperands == Operands::kPairs) return dot_pairs(bits_as<Words>(a), bits_as<Words>(b), sums);
+  if constexpr (kOperands == Operands::kShorts) return dot_shorts(bits_as<Words>(a), bits_as<Words>(b), sums);
+}
+
+ATTNKIT_INLINE Floats to_floats(Floats x) { return x; }
+
+// A tile's products start from zero and join the running sums once, which keeps the rounding error of long sums low.
+template <int kRows, int kVectors>
+ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], const float* corrections, float* sums) {
+  ATTNKIT_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const Floats correction = splat(corrections[row]);
+    ATTNKIT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* at = sums + row * kRunWidth + v * kLanes;
+      store(at, multiply_add(load(at), correction, tile[row][v]));
+    }
+  }
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,228 @@
+// The loader. It cuts rows into runs of channels, and presents a run of a tile to the products in one form, whatever
+// the cache's layout and format.
+#pragma once
+
+#include "cpu/kernels/attention/tile.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+constexpr int kMaxRuns = kMaxWidth / kRunWidth;
+
+// What a 32-bit lane of a product's operands holds.
+enum class Operands : uint8_t {
+  kFloats,
+  kPairs,   // two bfloat16
+  kShorts,  // two int16
+};
+
+enum class Scales : uint8_t { kNone, kPerKey, kPerChannel };
+
+struct Run {
+  int first = 0;
+  int width = 0;
+  // Whether vectors can be loaded straight from the cache: the run is whole vectors of one part, none of which crosses
+  // a strip. If not, as at the end of an odd width, decode_part makes fp32 rows of it.
+  bool direct = false;
+  Part part = kMain;
+  int part_first = 0;
+  Scales scales = Scales::kNone;
+  Operands operands = Operands::kFloats;  // keys only
+};
+
+struct Runs {
+  Run runs[kMaxRuns];
+  int count = 0;
+
+  ATTNKIT_INLINE const Run* begin() const { return runs; }
+  ATTNKIT_INLINE const Run* end() const { return runs + count; }
+};
+
+// A run of a tile, for one KV head. Channel c of key k is its code times key_scales[k], or else times
+// channel_scales[c] plus channel_biases[c].
+struct Codes {
+  const char* const* rows;
+  int64_t head_offset;
+  const int64_t* vector_offsets;
+  DType type;
+  int width;  // whole vectors
+  Scales scales;
+  float key_scales[kMaxTile + kLanes];
+  float channel_scales[kMaxWidth];
+  float channel_biases[kMaxWidth];
+
+  ATTNKIT_INLINE const char* row(int key) const { return rows[key] + head_offset; }
+
+  // Vector i of a row, with the scales of its channels if kPerChannel.
+  template <DType kType, bool kPerChannel>
+  ATTNKIT_INLINE Floats scaled(const char* at, int i) const {
+    const Floats codes = load<kType>(at);
+    return kPerChannel ? multiply_add(codes, load(channel_scales + i * kLanes), load(channel_biases + i * kLanes))
+                       : codes;
+  }
+};
+
+// Returns visit.template operator()<type, scales>(). Only one-byte codes have scales.
+template <class Visitor>
+ATTNKIT_INLINE void with_format(DType type, Scales scales, Visitor visit) {
+  with_type(type, [&]<DType kType>() {
+    if constexpr (kSizeOf<kType> == 1) {
+      if (scales == Scales::kPerChannel) return visit.template operator()<kType, Scales::kPerChannel>();
+      visit.template operator()<kType, Scales::kPerKey>();
+    } else {
+      visit.template operator()<kType, Scales::kNone>();
+    }
+  });
+}
+
+class Loader {
+ public:
+  explicit Loader(const AttentionProblem& problem) : problem_(problem) {
+    for (int i = 0; i < problem.stream_count; ++i) {
+      const Stream& stream = problem.streams[i];
+      keys_[i] = cut(stream, problem.key_width, false);
+      values_[i] = cut(stream, problem.value_width, stream.values.width != 0);
+      for (int part = 0; part < kParts; ++part) {
+        const RowPart& stored = part_of(stream, part);
+        for (int v = 0; v < stored.width / kLanes; ++v) offsets_[i][part][v] = stored.channel_offset(v * kLanes);
+      }
+    }
+    for (int run = 0; run < keys_[0].count; ++run) {
+      const Operands operands = choose_operands(run);
+      for (Runs& runs : keys_) runs.runs[run].operands = operands;
+    }
+    for (int i = 0; i < problem.stream_count; ++i) long_keys_[i] = join(problem.streams[i], keys_[i]);
+    for (int key = 0; key < kMaxTile; ++key) decoded_rows_[key] = reinterpret_cast<const char*>(decoded_[key]);
+    for (int v = 0; v < kRunWidth / kLanes; ++v) decoded_offsets_[v] = int64_t{v} * kVectorBytes;
+  }
+
+  // Run i is the same channels, with the same operands, in both streams.
+  const Runs& keys(int stream) const { return keys_[stream]; }
+  const Runs& values(int stream) const { return values_[stream]; }
+  // The keys again, in runs as long as their format allows.
+  const Runs& long_keys(int stream) const { return long_keys_[stream]; }
+
+  // Valid until the next call.
+  const Codes& open(const Tile& tile, const Run& run, int head) {
+    if (!run.direct) return decode(tile, run, head);
+    const RowPart& part = part_of(problem_.streams[tile.stream], run.part);
+    codes_.rows = tile.rows[run.part];
+    codes_.head_offset = head * part.codes.stride[2];
+    codes_.vector_offsets = offsets_[tile.stream][run.part] + run.part_first / kLanes;
+    codes_.type = part.codes.dtype;
+    codes_.width = run.width;
+    codes_.scales = run.scales;
+    if (run.scales == Scales::kPerKey) find_key_scales(tile, part, head, run.part_first);
+    if (run.scales == Scales::kPerChannel) find_channel_scales(part, head, run);
+    return codes_;
+  }
+
+ private:
+  static Runs cut(const Stream& stream, int width, bool own_values) {
+    Runs runs;
+    for (int first = 0; first < width; first += kRunWidth) {
+      Run& run = runs.runs[runs.count++];
+      run.first = first;
+      run.width = min_of(width - first, kRunWidth);
+      run.part = own_values ? kValues : first < stream.keys.main.width ? kMain : kRope;
+      run.part_first = run.part == kRope ? first - stream.keys.main.width : first;
+      const RowPart& part = part_of(stream, run.part);
+      if (part.scaling != Scaling::kNone) {
+        run.scales = part.offsets || part.group_shift == 0 ? Scales::kPerChannel : Scales::kPerKey;
+      }
+      run.direct = run.part_first + run.width <= part.width && in_vectors(part, run, kLanes);
+    }
+    return runs;
+  }
+
+  static bool in_vectors(const RowPart& part, const Run& run, int channels) {
+    return run.width % channels == 0 && run.part_first % channels == 0 && 1 << part.strip_shift >= channels;
+  }
+
+  // Narrower operands are used only where they hold both queries and codes exactly. Scales apply to the sums.
+  Operands choose_operands(int index) const {
+    const Run& channels = keys_[0].runs[index];
+    const bool int8_queries = problem_.q.dtype == DType::kInt8 && channels.first < problem_.q_width;
+    bool shorts = int8_queries;
+    bool pairs = kHasPairDot && !int8_queries && problem_.compute_type == DType::kBFloat16;
+    for (int i = 0; i < problem_.stream_count; ++i) {
+      const Run& run = keys_[i].runs[index];
+      if (!run.direct || run.scales == Scales::kPerChannel) return Operands::kFloats;
+      shorts = shorts && in_vectors(problem_.streams[i].keys.main, run, 2 * kLanes);
+    }
+    return shorts ? Operands::kShorts : pairs ? Operands::kPairs : Operands::kFloats;
+  }
+
+  static Runs join(const Stream& stream, const Runs& runs) {
+    Runs joined;
+    for (const Run& run : runs) {
+      Run& last = joined.runs[max_of(joined.count - 1, 0)];
+      const int shift = part_of(stream, run.part).group_shift;
+      const bool one_scale = run.scales != Scales::kPerKey || last.part_first >> shift == run.part_first >> shift;
+      if (last.direct && run.direct && last.part == run.part && last.operands == run.operands && one_scale) {
+        last.width += run.width;
+      } else {
+        joined.runs[joined.count++] = run;
+      }
+    }
+    return joined;
+  }
+
+  void find_key_scales(const Tile& tile, const RowPart& part, int head, int channel) {
+    const int keys = tile.padded_count();
+    if (!scales_by_slot(part)) {
+      const Floats scale = splat(part.scale({0, 0}, head, channel));
+      for (int key = 0; key < keys; key += kLanes) store(codes_.key_scales + key, scale);
+      return;
+    }
+    const RowPart local = part;  // a copy cannot alias the stores, so its fields stay in registers
+    for (int key = 0; key < keys; ++key) codes_.key_scales[key] = local.scale(tile.slots[key], head, channel);
+  }
+
+  void find_channel_scales(const RowPart& part, int head, const Run& run) {
+    float* scales = codes_.channel_scales;
+    float* biases = codes_.channel_biases;
+    if (part.group_shift == 0) {
+      load_floats(part.scales.at(0, 0, head, run.part_first), DType::kFloat32, part.scales.stride[3], run.width,
+                  scales);
+    } else {
+      for (int c = 0; c < run.width; c += kLanes) store(scales + c, splat(part.scale({0, 0}, head, 0)));
+    }
+    if (part.offsets) {
+      load_floats(part.offsets.at(head, run.part_first), part.offsets.dtype, part.offsets.stride[1], run.width, biases);
+    }
+    for (int c = 0; c < run.width; c += kLanes) {
+      store(biases + c, part.offsets ? load(biases + c) * load(scales + c) : Floats{});
+    }
+  }
+
+  const Codes& decode(const Tile& tile, const Run& run, int head) {
+    const Stream& stream = problem_.streams[tile.stream];
+    const RowPart& part = part_of(stream, run.part);
+    const int within = min_of(run.width, part.width - run.part_first);
+    codes_.width = round_up(run.width, kLanes);
+    for (int key = 0; key < tile.padded_count(); ++key) {
+      float* row = decoded_[key];
+      store(row + codes_.width - kLanes, Floats{});
+      decode_part(part, tile.slots[key], head, run.part_first, within, row);
+      if (within < run.width) decode_part(stream.keys.rope, tile.slots[key], head, 0, run.width - within, row + within);
+    }
+    codes_.rows = decoded_rows_;
+    codes_.head_offset = 0;
+    codes_.vector_offsets = decoded_offsets_;
+    codes_.type = DType::kFloat32;
+    codes_.scales = Scales::kNone;
+    return codes_;
+  }
+
+  alignas(kCacheLine) float decoded_[kMaxTile][kRunWidth];
+  const char* decoded_rows_[kMaxTile];
+  int64_t decoded_offsets_[kRunWidth / kLanes];
+  Codes codes_;
+  const AttentionProblem& problem_;
+  Runs keys_[2];
+  Runs long_keys_[2];
+  Runs values_[2];
+  int64_t offsets_[2][kParts][kMaxWidth / kLanes];
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
