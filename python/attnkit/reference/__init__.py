@@ -1,0 +1,18 @@
+"""The operators in plain float64 NumPy: slow, short, and sharing no arithmetic with the kernels.
+
+Each takes its native namesake's arguments, on any device, and returns float64 NumPy arrays. They do not validate.
+"""
+
+from ._attention import attention, merge_attention, mla_attention, paged_attention, sparse_mla_attention
+from ._caches import read_cache, write_kv, write_mla
+
+__all__ = [
+    "attention",
+    "merge_attention",
+    "mla_attention",
+    "paged_attention",
+    "read_cache",
+    "sparse_mla_attention",
+    "write_kv",
+    "write_mla",
+]

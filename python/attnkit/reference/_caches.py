@@ -1,0 +1,145 @@
+"""Every cache layout and format, decoded and encoded. A slot is `page * page_size + offset`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arrays import torch_of
+from .._types import Array, Cache, Format, Layout
+from ._arrays import Floats, Integers, to_floats, to_integers, to_numpy
+
+_FLOAT8 = np.dtype("float8_e4m3fn")
+_FLOAT8_MAX = 448
+
+
+def _by_slot(array: Array, layout: Layout, ragged: bool) -> NDArray[Any]:
+    """A view [N, P, G, D], or [N, P, G, D / C, C] for NZ."""
+    data = to_numpy(array)
+    if ragged and data.ndim < 4:
+        data = data[None]
+    if layout is Layout.NZ:
+        return np.moveaxis(data if data.ndim == 5 else data[:, None], 3, 1)
+    if data.ndim == 3:
+        return data[:, :, None]
+    return data.swapaxes(1, 2) if layout is Layout.BNSD else data
+
+
+def _unpack(data: NDArray[np.uint8], format: Format) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
+    """Views [N, P, 1, ...] of a packed cache's codes, scales and rotary channels."""
+    if format is Format.FP8_V32:
+        return data[..., :512].view(_FLOAT8), data[..., 512:528].view(np.float32), data[..., 528:].view("bfloat16")
+    pages, size, _, row_bytes = data.shape
+    body = 576 if format is Format.FP8_V4 else 128
+    flat = data.reshape(pages, size * row_bytes)
+    rows = flat[:, : size * body].reshape(pages, size, 1, body)
+    scales = flat[:, size * body :].reshape(pages, size, 1, row_bytes - body)
+    if format is Format.FP8_V4:
+        return rows[..., :448].view(_FLOAT8), scales[..., :7], rows[..., 448:].view("bfloat16")
+    return rows.view(_FLOAT8), scales.view(np.float32), None
+
+
+class Rows:
+    """A cache on the host. Only the rows that are asked for are decoded."""
+
+    def __init__(self, cache: Cache | Array, ragged: bool = False) -> None:
+        cache = cache if isinstance(cache, Cache) else Cache(cache)
+        self.packed = cache.format is not Format.PLAIN
+        self.codes = _by_slot(cache.data, cache.layout, ragged)
+        self.rope = None if cache.rope is None else _by_slot(cache.rope, cache.layout, ragged)
+        self.offset = np.zeros((1, 1), np.float32) if cache.offset is None else to_numpy(cache.offset)
+        self.stored_scales: NDArray[Any] | None = None  # [N, P, G, groups], chosen by the writer
+        self.fixed_scale = np.ones((1, 1), np.float32)  # broadcasts to [G, D]
+        if self.packed:
+            self.codes, self.stored_scales, self.rope = _unpack(self.codes.view(np.uint8), cache.format)
+        elif cache.scale is not None:
+            scale = to_numpy(cache.scale if hasattr(cache.scale, "__dlpack__") else np.float32(cache.scale))
+            if scale.dtype == np.int64:
+                scale = scale.astype(np.uint32).view(np.float32)
+            if scale.ndim == 3:
+                self.stored_scales = scale[..., None]
+            else:
+                self.fixed_scale = scale if scale.ndim == 2 else scale.reshape(-1, 1)
+        self.pages, self.page_size, self.heads = self.codes.shape[:3]
+        self.quantised = self.codes.itemsize == 1
+        self.code_width = int(np.prod(self.codes.shape[3:]))
+        self.width = self.code_width + (0 if self.rope is None else int(np.prod(self.rope.shape[3:])))
+
+    def read(self, slots: Integers, head: int) -> Floats:
+        """[slots, D]. A cache of one head may serve several, which still have their own fixed scales."""
+        at = (*np.divmod(slots, max(self.page_size, 1)), head % self.heads)
+        rows: Floats = self.codes[at].astype(np.float64).reshape(len(slots), self.code_width)
+        if self.quantised:
+            rows += self.offset[head % len(self.offset)]
+            rows *= self.fixed_scale[head % len(self.fixed_scale)]
+        if self.stored_scales is not None:
+            scales = self.stored_scales[at].astype(np.float64)
+            if self.stored_scales.dtype == np.uint8:
+                scales = np.where(scales == 255, np.nan, 2 ** (scales - 127))
+            rows *= scales.repeat(self.code_width // scales.shape[1], axis=1)
+        if self.rope is None:
+            return rows
+        return np.hstack([rows, self.rope[at].astype(np.float64).reshape(len(slots), self.width - self.code_width)])
+
+    def write(self, slots: Integers, head: int, rows: Floats) -> None:
+        """The formats define their scales and quotients in float32, so this does too."""
+        at = (*np.divmod(slots, max(self.page_size, 1)), head % self.heads)
+        x = rows[:, : self.code_width].astype(np.float32)
+        if self.quantised:
+            least, most = (-128, 127) if self.codes.dtype == np.int8 else (-_FLOAT8_MAX, _FLOAT8_MAX)
+            scale = self.fixed_scale[head % len(self.fixed_scale)]
+            if self.stored_scales is not None:
+                groups = self.stored_scales.shape[3]
+                largest = np.abs(x).reshape(len(x), groups, self.code_width // groups).max(axis=2)
+                scale = (np.maximum(largest, 1e-4) if self.packed else largest) / np.float32(most)
+                if self.packed:
+                    scale = (2 ** np.ceil(np.log2(scale.astype(np.float64)))).astype(np.float32)
+                self.stored_scales[at] = np.log2(scale) + 127 if self.stored_scales.dtype == np.uint8 else scale
+                scale = scale.repeat(self.code_width // groups, axis=1)
+            with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+                x = np.where(scale == 0, 0, x / scale - self.offset[head % len(self.offset)].astype(np.float32))
+            x = (np.rint(x) if self.codes.dtype == np.int8 else x).clip(least, most)
+        self.codes[at] = x.reshape(len(x), *self.codes.shape[3:])
+        if self.rope is not None:
+            self.rope[at] = rows[:, self.code_width :].reshape(len(x), *self.rope.shape[3:])
+
+
+def _per_head(slots: Array, rows: Rows) -> Integers:
+    at = to_integers(slots)
+    return at if at.ndim == 2 else np.tile(at[:, None], rows.heads)
+
+
+def _write(values: Floats, cache: Cache | Array, slots: Array) -> None:
+    fields = vars(cache if isinstance(cache, Cache) else Cache(cache))
+    on_host = {name: to_numpy(array) for name, array in fields.items() if torch_of(array)}
+    rows = Rows(Cache(**fields | on_host))
+    at = _per_head(slots, rows)
+    values = values.reshape(*at.shape, rows.width)
+    for head, own in enumerate(at.T):
+        rows.write(own[own >= 0], head, values[own >= 0, head])
+    for name, copy in on_host.items():
+        array = fields[name]
+        if array.device.type != "cpu" and array.ndim >= 3:
+            array.copy_(torch_of(array).from_numpy(copy.view(f"i{copy.itemsize}")).view(array.dtype))
+
+
+def write_kv(
+    k: Array, v: Array | None, k_cache: Cache | Array, v_cache: Cache | Array | None, slots: Array, **_: Any
+) -> None:
+    """Writes in place. The rows are values to encode, whatever their type."""
+    _write(to_floats(k), k_cache, slots)
+    if v is not None:
+        _write(to_floats(v), v_cache, slots)
+
+
+def write_mla(latent: Array, rope: Array | None, cache: Cache | Array, slots: Array, **_: Any) -> None:
+    _write(np.concatenate([to_floats(part) for part in (latent, rope) if part is not None], axis=-1), cache, slots)
+
+
+def read_cache(cache: Cache | Array, slots: Array, **_: Any) -> Floats:
+    rows = Rows(cache)
+    at = _per_head(slots, rows)
+    result = np.zeros((*at.shape, rows.width))
+    for head, own in enumerate(at.T):
+        result[own >= 0, head] = rows.read(own[own >= 0], head)
+    return result
