@@ -21,6 +21,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// threadIdx.x, read anew: what derives from it is then recomputed here, not held in a register across a long loop.
+__device__ __forceinline__ int thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
 // ---- Asynchronous copies from global to shared memory
 
 // Copies kBytes (4, 8 or 16), or reads nothing and writes zeros if not `valid`.

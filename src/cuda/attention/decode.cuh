@@ -1,0 +1,36 @@
+// Eight 8-bit codes to eight 16-bit floats.
+#pragma once
+
+#include "core/cache_format.h"
+#include "cuda/ptx.cuh"
+
+namespace attnkit::cuda {
+
+__device__ __forceinline__ void widen_codes(uint2 codes, bool int8, float (&x)[8]) {
+  const uint32_t words[2] = {codes.x, codes.y};
+  if (int8) {
+    // A code plus 128, as the low byte of 2^23, spares the slow integer conversion.
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      x[i] = bits_as<float>(__byte_perm(words[i / 4] ^ 0x80808080, 0x4B000000, 0x7650 + i % 4)) - 8388736.F;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      const uint32_t pair = ptx::float8_pair_to_float16(words[i / 4] >> (i % 4 * 8));
+      x[i] = from_float16(static_cast<uint16_t>(pair));
+      x[i + 1] = from_float16(static_cast<uint16_t>(pair >> 16));
+    }
+  }
+}
+
+template <DType kType>
+__device__ __forceinline__ uint4 narrow(const float (&x)[8], float scale) {
+  return make_uint4(ptx::make_pair<kType>(x[0] * scale, x[1] * scale), ptx::make_pair<kType>(x[2] * scale, x[3] * scale),
+                    ptx::make_pair<kType>(x[4] * scale, x[5] * scale), ptx::make_pair<kType>(x[6] * scale, x[7] * scale));
+}
+
+// Whether each channel has a scale or an offset of its own.
+ATTNKIT_INLINE bool scaled_by_channel(const RowPart& part) { return part.offsets || part.group_shift == 0; }
+
+}  // namespace attnkit::cuda

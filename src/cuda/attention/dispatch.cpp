@@ -1,0 +1,243 @@
+// Chooses an attention kernel and a schedule from what the host knows, and launches them.
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "cuda/attention/launch.h"
+
+namespace attnkit::cuda {
+namespace {
+
+bool aligned_rows(const View& view) {
+  return (reinterpret_cast<intptr_t>(view.data) | view.stride[0] | view.stride[1] | view.stride[2]) % 16 == 0;
+}
+
+// Whether rows of 16-bit channels can be moved 16 bytes at a time.
+bool vector_rows(const View& view, int width) { return aligned_rows(view) && view.stride[3] == 2 && width % 8 == 0; }
+
+bool queries_are_clean(const AttentionProblem& p) {
+  return p.q.dtype == p.compute_type && vector_rows(p.q, p.q_width) &&
+         (!p.q_rope || vector_rows(p.q_rope, p.key_width - p.q_width));
+}
+
+// `place` is the part's first channel in a tile.
+Fetch choose_fetch(const RowPart& part, int place, DType compute_type) {
+  if (part.width == 0) return Fetch::kNone;
+  // Eight lanes copy 128 bytes at a time, which must be whole strips or lie within one.
+  const int64_t strip_bytes = int64_t{part.element_size} << part.strip_shift;
+  const bool chunks = part.contiguous() || (strip_bytes >= 16 && strip_bytes <= 128 && part.codes.stride[3] % 16 == 0);
+  if (!chunks || !aligned_rows(part.codes) || part.width * part.element_size % 16 != 0 || place % 8 != 0) return Fetch::kElements;
+  if (part.scaling != Scaling::kNone) return Fetch::kDecode;
+  return part.codes.dtype == compute_type ? Fetch::kCopy : Fetch::kElements;
+}
+
+Launch describe_access(const AttentionProblem& p) {
+  Launch launch{.problem = p};
+  for (int s = 0; s < p.stream_count; ++s) {
+    for (int which = 0; which < kParts; ++which) {
+      const int place = which == kKeyRope ? p.streams[s].keys.main.width : 0;
+      launch.fetch[s][which] = choose_fetch(launch.part(s, which), place, p.compute_type);
+      launch.finishes_tiles |= launch.fetch[s][which] > Fetch::kCopy;
+    }
+  }
+  launch.modified = p.modifies_scores() || p.request_scale || p.scale <= 0;
+  launch.vector_out = p.out.dtype == p.compute_type && vector_rows(p.out, p.value_width);
+  launch.partial_width = round_up(p.value_width, 8);
+  return launch;
+}
+
+bool loads_elements(const Launch& launch) {
+  return std::ranges::any_of(launch.fetch, [](const auto& parts) { return std::ranges::count(parts, Fetch::kElements) > 0; });
+}
+
+// The query rows that share keys in a typical request.
+int64_t typical_rows(const AttentionProblem& p) {
+  if (p.batch_invariant || !p.tokens_share_keys()) return p.group();
+  return p.group() * ceil_div(p.queries.total(), max_of(p.queries.requests, 1));
+}
+
+// The most keys that one query can select.
+int64_t most_keys(const AttentionProblem& p) {
+  int64_t keys = 0;
+  for (const Stream& stream : std::span(p.streams, p.stream_count)) {
+    const bool band = stream.left >= 0 && stream.right >= 0;
+    keys += stream.indices ? stream.topk : band ? min_of(stream.left + stream.right + 1, stream.capacity) : stream.capacity;
+  }
+  return keys;
+}
+
+// Whether the shapes alone say about how many keys each request has.
+bool lengths_are_known(const AttentionProblem& p) {
+  return std::ranges::all_of(std::span(p.streams, p.stream_count), [](const Stream& stream) {
+    constexpr int kShortWindow = 16 * kStepKeys;
+    const bool short_band = stream.left >= 0 && stream.right >= 0 && stream.left + stream.right < kShortWindow;
+    return stream.indices || short_band || (!stream.lens && !stream.offsets);
+  });
+}
+
+int tune(const char* name, int otherwise) {
+  const char* value = std::getenv(name);
+  return value ? std::atoi(value) : otherwise;
+}
+
+// Of the narrowest kernels that fit, the one with the fewest rows that holds a request's, or else the most.
+const Kernel& choose_mma_kernel(const AttentionProblem& p) {
+  const bool bfloat16 = p.compute_type == DType::kBFloat16;
+  const std::span<const Kernel> families[] = {
+      bfloat16 ? narrow_kernels<DType::kBFloat16>() : narrow_kernels<DType::kFloat16>(),
+      bfloat16 ? wide_kernels<DType::kBFloat16>() : wide_kernels<DType::kFloat16>()};
+  const int64_t rows = tune("TUNE_ROWS", typical_rows(p));
+  const Kernel* best = nullptr;
+  for (const auto& family : families) {
+    for (const Kernel& kernel : family) {
+      const bool fits = kernel.key_width >= p.key_width && kernel.value_width >= p.value_width &&
+                        (kernel.own_values || p.streams[0].values.width == 0);
+      const bool same_widths = best && kernel.key_width == best->key_width && kernel.value_width == best->value_width;
+      if (fits && (!best || (same_widths && best->rows < rows))) best = &kernel;
+    }
+  }
+  return *best;  // the last kernel takes every width
+}
+
+int shared_bytes(const Kernel& kernel, int stages) { return kernel.fixed_bytes + stages * kernel.stage_bytes; }
+
+// As many blocks to a multiprocessor as the kernel wants, and then as many stages as fit.
+void fit_to_card(const Gpu& gpu, const Kernel& kernel, Launch& launch) {
+  const int blocks = min_of(tune("TUNE_BLOCKS", kernel.most_blocks), gpu.blocks_that_fit(shared_bytes(kernel, kernel.least_stages)));
+  launch.stages = kernel.most_stages;
+  while (gpu.blocks_that_fit(shared_bytes(kernel, launch.stages)) < blocks) --launch.stages;
+  launch.schedule.block_rows = kernel.rows;
+  launch.schedule.workers = blocks * gpu.multiprocessors();
+}
+
+// The splits for a batch of equal requests.
+int choose_splits(const Schedule& schedule, const RequestLoad& load) {
+  int best = 1;
+  float least_steps = kInfinity;
+  for (int candidate = 0; candidate < kChunkCandidates; ++candidate) {
+    const int chunk = candidate_chunk(candidate, static_cast<float>(load.items) * load.mean, schedule.workers);
+    Estimate estimate;
+    estimate.add(load, chunk);
+    if (estimate.steps(schedule) < least_steps) {
+      least_steps = estimate.steps(schedule);
+      best = load.splits(chunk);
+    }
+  }
+  return best;
+}
+
+// One call, from the choice of kernel to its launches.
+class Dispatch {
+ public:
+  Dispatch(const CudaCall& call, const AttentionProblem& problem)
+      : call_(call), gpu_(call), p_(problem), launch_(describe_access(problem)), kernel_(choose_mma_kernel(problem)) {
+    fit_to_card(gpu_, kernel_, launch_);
+    choose_schedule();
+    const size_t partial_rows = static_cast<size_t>(launch_.schedule.max_partials) * kernel_.rows;
+    values_at_ = reserve(partial_rows * launch_.partial_width * sizeof(float));
+    totals_at_ = reserve(partial_rows * sizeof(PartialTotal));
+    plan_at_ = reserve(planned_ ? plan_size() * sizeof(int32_t) : 0);
+    queries_at_ = reserve(queries_are_clean(p_) ? 0 : clean_query_bytes(p_));
+  }
+
+  CallInfo info() const {
+    char name[64];
+    snprintf(name, sizeof name, "%s%s", kernel_.name, loads_elements(launch_) ? "_unaligned" : "");
+    return {gpu_.kernel_name(name), Gpu::workspace_bytes(workspace_bytes_), plan_size()};
+  }
+
+  void fill_plan() const {
+    check_plan_size();
+    launch_planner(gpu_, launch_, reinterpret_cast<PlanEntry*>(p_.plan));
+  }
+
+  void run() {
+    check_plan_size();
+    if (p_.queries.total() == 0) return;
+    char* workspace = gpu_.workspace(workspace_bytes_);
+    launch_.partial_values = reinterpret_cast<float*>(workspace + values_at_);
+    launch_.partial_totals = reinterpret_cast<PartialTotal*>(workspace + totals_at_);
+    if (planned_) use_plan(reinterpret_cast<PlanEntry*>(workspace + plan_at_));
+    if (!queries_are_clean(p_)) launch_clean_queries(gpu_, launch_.problem, workspace + queries_at_);
+
+    // With a block to an item the card balances uneven ones itself. Blocks loop over any further units.
+    const Schedule& schedule = launch_.schedule;
+    const int64_t blocks = planned_ ? clamp_to<int64_t>(schedule.workers, items_, items_ + schedule.max_partials) : items_ * schedule.splits;
+    gpu_.launch(kernel_.entry, {dim3(blocks), kernel_.threads, shared_bytes(kernel_, launch_.stages), true}, launch_);
+    if (schedule.max_partials > 0 || p_.queries.offsets || p_.queries.lens) launch_merge(gpu_, launch_, items_);
+  }
+
+ private:
+  int64_t plan_size() const { return (int64_t{p_.queries.requests} + 1) * (sizeof(PlanEntry) / sizeof(int32_t)); }
+
+  size_t reserve(size_t bytes) { return std::exchange(workspace_bytes_, workspace_bytes_ + round_up(bytes, 256U)); }
+
+  // A plan costs a launch, or at least a search, so it is used only where the shapes do not tell enough.
+  void choose_schedule() {
+    Schedule& schedule = launch_.schedule;
+    const Tokens& queries = p_.queries;
+    const bool ragged = queries.offsets && queries.requests > 1;
+    int64_t blocks = schedule.blocks_for(p_, queries.extent);
+    if (ragged && p_.tokens_share_keys()) blocks += (queries.requests - 1) * int64_t{kernel_.rows - 1} / kernel_.rows + 1;
+    items_ = blocks * p_.kv_heads * (ragged ? 1 : queries.requests);
+    if (items_ > kMaxLength) call_.fail("q", "has ", items_, " blocks of rows, but the limit is ", kMaxLength);
+
+    const auto steps = static_cast<int>(ceil_div(most_keys(p_), kStepKeys));
+    const bool may_split = !p_.batch_invariant && steps > 1;
+    if (may_split) schedule.max_partials = static_cast<int>(min_of<int64_t>(int64_t{kMaxSplitWaves} * schedule.workers, items_ * steps));
+    planned_ = ragged || (may_split && queries.requests > 1 && !lengths_are_known(p_));
+    if (planned_) return;
+    schedule.blocks = static_cast<int>(blocks);
+    schedule.splits = tune("TUNE_SPLITS", choose_splits(schedule, {static_cast<int>(items_), steps, static_cast<float>(steps)}));
+    schedule.max_partials = schedule.splits > 1 ? static_cast<int>(items_) * schedule.splits : 0;
+  }
+
+  void check_plan_size() const {
+    if (p_.plan_size >= 0 && p_.plan_size < plan_size()) {
+      call_.fail("plan", "has ", p_.plan_size, " elements, but this call needs ", plan_size());
+    }
+  }
+
+  void use_plan(PlanEntry* own) {
+    const auto* given = reinterpret_cast<const PlanEntry*>(p_.plan);
+    if (!given || call_.context.check_values) launch_planner(gpu_, launch_, own);
+    if (given && call_.context.check_values && copy_of(given) != copy_of(own)) {
+      call_.fail("plan", "was made for other lengths, shapes or options");
+    }
+    launch_.schedule.plan = given ? given : own;
+  }
+
+  std::vector<int32_t> copy_of(const PlanEntry* plan) const {
+    std::vector<int32_t> copy(plan_size());
+    copy_to_host(call_, copy.data(), plan, copy.size() * sizeof(int32_t));
+    return copy;
+  }
+
+  const CudaCall& call_;
+  Gpu gpu_;
+  const AttentionProblem& p_;
+  Launch launch_;
+  const Kernel& kernel_;
+  int64_t items_ = 0;  // at most
+  bool planned_ = false;
+  size_t workspace_bytes_ = 0;
+  size_t values_at_ = 0, totals_at_ = 0, plan_at_ = 0, queries_at_ = 0;
+};
+
+}  // namespace
+}  // namespace attnkit::cuda
+
+namespace attnkit {
+
+CallInfo run(const CudaCall& call, const AttentionProblem& problem) {
+  if (problem.compute_type == DType::kFloat32) {
+    call.fail("q", "has type float32, which attention takes only on the CPU; on CUDA use float16 or bfloat16");
+  }
+  cuda::Dispatch dispatch(call, problem);
+  if (call.context.stage == Stage::kPlan) dispatch.fill_plan();
+  if (call.context.stage == Stage::kRun) dispatch.run();
+  return dispatch.info();
+}
+
+}  // namespace attnkit
