@@ -1,14 +1,15 @@
-// One row of any cache, to and from floats.
+// The cache kernels. Each call handles the tokens from `begin` to `end`.
 #pragma once
 
-#include "core/cache_format.h"
+#include "core/cache_problem.h"
+#include "cpu/dispatch.h"
 
 namespace attnkit::cpu {
 
-// Quantises the cache.width() floats of `row` and stores them, with their scales if the format has its own.
-void store_row(const CacheRows& cache, Slot slot, int head, const float* row);
+template <KernelSet>
+void write_tokens(const CacheWriteProblem& problem, int begin, int end);
 
-// The same for one part of a row.
-void store_part(const RowPart& part, Slot slot, int head, const float* row);
+template <KernelSet>
+void read_tokens(const CacheReadProblem& problem, int begin, int end);
 
 }  // namespace attnkit::cpu

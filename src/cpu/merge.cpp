@@ -1,39 +1,23 @@
-#include "core/merge_problem.h"
+#include "cpu/merge.h"
+
+#include "cpu/threads.h"
 
 namespace attnkit {
-namespace {
-
-void merge_row(const MergeProblem& problem, int request, int token, int head) {
-  float lses[kMaxMergeParts];
-  float weights[kMaxMergeParts];
-  float largest = -kInfinity;
-  for (int part = 0; part < problem.parts; ++part) {
-    lses[part] = problem.part_lse(part, request, token, head);
-    largest = max_of(largest, lses[part]);
-  }
-  float sum = 0;
-  for (int part = 0; part < problem.parts; ++part) {
-    sum += weights[part] = lses[part] == -kInfinity ? 0 : expf(lses[part] - largest);
-  }
-  for (int c = 0; c < problem.width; ++c) {
-    float x = 0;
-    for (int part = 0; part < problem.parts; ++part) {
-      if (lses[part] != -kInfinity) x += weights[part] / sum * problem.outs[part].real(request, token, head, c);
-    }
-    store_float(problem.out.at(request, token, head, c), problem.out.dtype, x);
-  }
-  if (problem.lse) *problem.lse.at<float>(request, token, head) = largest + logf(sum);
-}
-
-}  // namespace
 
 CallInfo run(const CpuCall& call, const MergeProblem& problem) {
-  for (int request = 0; call.context.stage == Stage::kRun && request < problem.requests; ++request) {
-    for (int token = 0; token < problem.tokens; ++token) {
-      for (int head = 0; head < problem.heads; ++head) merge_row(problem, request, token, head);
-    }
-  }
-  return {"portable/merge"};
+  constexpr int64_t kChannelsPerItem = 1 << 15;
+  const cpu::KernelSet set = cpu::kernel_set(call);
+  const int threads = cpu::thread_count(call);
+  const CallInfo info{cpu::kernel_name<"merge">(set)};
+  if (call.context.stage != Stage::kRun) return info;
+
+  const auto kernel = ATTNKIT_KERNEL(set, cpu::merge_tokens);
+  const int64_t tokens = int64_t{problem.requests} * problem.tokens;
+  const int64_t step = ceil_div(kChannelsPerItem / problem.parts, int64_t{problem.heads} * problem.width);
+  cpu::parallel_for(call, threads, ceil_div(tokens, step), [&](int64_t item, int /*worker*/) {
+    kernel(problem, item * step, min_of((item + 1) * step, tokens));
+  });
+  return info;
 }
 
 }  // namespace attnkit
