@@ -1,1 +1,28 @@
 """The calls of Ascend's ATB, torch_npu and vllm-ascend, on the same cache bytes."""
+
+from ._latent_attention import npu_multi_head_latent_attention
+from ._paged_attention import paged_attention
+from ._reshape_and_cache import reshape_and_cache
+from ._sparse_flash_mla import sparse_flash_mla, sparse_flash_mla_metadata
+from ._torch_npu import (
+    _npu_paged_attention,
+    _npu_paged_attention_mla,
+    _npu_paged_attention_quant,
+    _npu_paged_attention_splitfuse,
+    _npu_reshape_and_cache,
+    _npu_reshape_and_cache_siso,
+)
+
+__all__ = [
+    "_npu_paged_attention",
+    "_npu_paged_attention_mla",
+    "_npu_paged_attention_quant",
+    "_npu_paged_attention_splitfuse",
+    "_npu_reshape_and_cache",
+    "_npu_reshape_and_cache_siso",
+    "npu_multi_head_latent_attention",
+    "paged_attention",
+    "reshape_and_cache",
+    "sparse_flash_mla",
+    "sparse_flash_mla_metadata",
+]

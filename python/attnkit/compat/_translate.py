@@ -1,0 +1,128 @@
+"""What the translators share: errors under the caller's names, and the little array arithmetic that they do.
+
+The arithmetic sticks to what torch and NumPy spell alike, and none of it waits for a GPU.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from .._arrays import dtype_of, empty, shape_of, torch_of
+from .._types import ArgumentError, Array, Context
+
+# Where a message's second half mentions another argument: "..., but k_cache has 3".
+_MENTION = re.compile(r"\b(but|of|match|overlaps|needs|with|without) ([\w.]*\w)")
+
+
+class BadArgumentError(ArgumentError):
+    """Raised inside `called_as`, which fills in the operator."""
+
+    def __init__(self, argument: str, problem: str) -> None:
+        super().__init__("", argument, problem)
+
+
+@contextmanager
+def called_as(operator_name: str, names: Mapping[str, str]) -> Iterator[None]:
+    """Reports argument errors as those of `operator_name`, with arguments renamed by `names`."""
+    try:
+        yield
+    except ArgumentError as error:
+        problem = _MENTION.sub(lambda found: f"{found[1]} {names.get(found[2], found[2])}", error.problem)
+        raise ArgumentError(operator_name, names.get(error.argument, error.argument), problem) from None
+
+
+def check_shape(name: str, array: Array, meaning: str, *extents: int | None) -> tuple[int, ...]:
+    """The array's shape, which must match `extents`. None matches any extent."""
+    if array is None:
+        raise BadArgumentError(name, "is required")
+    if not hasattr(array, "shape"):
+        raise BadArgumentError(name, f"is a {type(array).__name__}, expected an array")
+    shape = shape_of(array)
+    if len(shape) != len(extents) or any(want not in (None, got) for want, got in zip(extents, shape, strict=True)):
+        known = ", ".join("any" if extent is None else str(extent) for extent in extents)
+        raise BadArgumentError(name, f"has shape {list(shape)}, expected {meaning} = [{known}]")
+    return shape
+
+
+def check_type(name: str, array: Array, *allowed: str) -> None:
+    if dtype_of(array) not in allowed:
+        raise BadArgumentError(name, f"has type {dtype_of(array)}, expected {' or '.join(allowed)}")
+
+
+def check_integers(name: str, array: Array, meaning: str, *extents: int | None) -> tuple[int, ...]:
+    shape = check_shape(name, array, meaning, *extents)
+    check_type(name, array, "int32", "int64")
+    return shape
+
+
+def check_device(name: str, array: Array, like_name: str, like: Array) -> None:
+    """For arrays that a translator computes with. The native calls check the rest."""
+    here, there = (f"{each.device} (torch)" if torch_of(each) else "cpu (NumPy)" for each in (array, like))
+    if here != there:
+        raise BadArgumentError(name, f"is on {here}, but {like_name} is on {there}")
+
+
+def library(array: Array) -> Any:
+    return torch_of(array) or np
+
+
+def on_host(array: Array) -> bool:
+    return not getattr(array, "is_cuda", False)
+
+
+def checks_values(array: Array, context: Context | None) -> bool:
+    """Whether the array's values are to be checked: as in the native calls, on a GPU only on request."""
+    return on_host(array) or (context is not None and context.check_values)
+
+
+def to_numpy(array: Array) -> Any:
+    """The one function here that waits for a GPU."""
+    return array.cpu().numpy() if torch_of(array) else np.asarray(array)
+
+
+def beside(like: Array, array: Array) -> Array:
+    """`array` in the library and on the device of `like`."""
+    if torch := torch_of(like):
+        tensor = array if torch_of(array) else torch.tensor(array)
+        return tensor.to(like.device, non_blocking=not on_host(like))
+    return array
+
+
+def arange(like: Array, count: int) -> Array:
+    return library(like).arange(count, device=like.device)
+
+
+def full(like: Array, shape: Sequence[int], value: float, dtype: str | None = None) -> Array:
+    array = empty("", like, shape, dtype)
+    if torch_of(array):
+        return array.fill_(value)
+    array.fill(value)
+    return array
+
+
+def cast(array: Array, dtype: str) -> Array:
+    return array.to(getattr(torch, dtype)) if (torch := torch_of(array)) else array.astype(dtype, copy=False)
+
+
+def owners(offsets: Array, tokens: int) -> tuple[Array, Array]:
+    """For each packed token, its request and its place in it. Leftover tokens go to the last request."""
+    rows = arange(offsets, tokens)
+    requests = library(offsets).searchsorted(cast(offsets[1:-1], "int64"), rows, side="right")
+    return requests, rows - offsets[requests]
+
+
+def mark_empty_rows_positive(lse: Array) -> Array:
+    """FlashAttention 2 and FlashMLA report +inf, not -inf, for a row that saw no key."""
+    replacements: dict[str, Any] = {"nan": math.nan, "posinf": math.inf, "neginf": math.inf}
+    return lse.nan_to_num_(**replacements) if torch_of(lse) else np.nan_to_num(lse, copy=False, **replacements)
+
+
+def head_major_lse(q: Array) -> tuple[Array, Array]:
+    """An LSE array [..., H, tokens], and the view of it that a native call fills."""
+    *batch, tokens, heads, _ = shape_of(q)
+    lse = empty("", q, (*batch, heads, tokens), "float32")
+    return lse, lse.swapaxes(-1, -2)
