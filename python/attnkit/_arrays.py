@@ -7,6 +7,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (registers bfloat16 and float8 with NumPy)
 import numpy as np
 
+from ._device_array import DeviceArray
 from ._types import ArgumentError, Array, Cache, Format, Layout
 
 _CPU_DEVICES = (1, 3)  # DLPack's codes for host and pinned host memory
@@ -60,6 +61,8 @@ def empty(operator_name: str, like: Array, shape: Sequence[int], dtype: str | No
     """An uninitialised result on the device of `like`: a torch tensor for torch input, else a NumPy array."""
     if torch := torch_of(like):
         return like.new_empty(shape, dtype=dtype and getattr(torch, dtype))
+    if isinstance(like, DeviceArray):
+        return like.new_empty(shape, dtype)
     if hasattr(like, "__dlpack_device__") and like.__dlpack_device__()[0] not in _CPU_DEVICES:
         raise ArgumentError(operator_name, "out", f"is required: attnkit cannot make a {type(like).__name__} on a GPU")
     return np.empty(shape, dtype or dtype_of(like))

@@ -1,4 +1,7 @@
 from collections.abc import Callable
+from typing import Any
+
+bench: Any
 
 def devices() -> list[tuple[str, str, list[str]]]: ...
 

@@ -3,6 +3,7 @@
 
 #include "arguments.h"
 #include "attnkit/error.h"
+#include "bench/bench.h"
 
 namespace attnkit::python {
 namespace {
@@ -36,6 +37,7 @@ nb::list list_devices() {
 NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.def("devices", list_devices);
+  bind_bench(module.def_submodule("bench"));
   for (const Operator* entry = Operator::first; entry; entry = entry->next) {
     module.def(entry->name, [entry](const nb::kwargs& keywords) {
       CallState state{entry->name};

@@ -1,0 +1,1 @@
+"""The cases, probes and reports behind `attnkit bench` and `attnkit verify`."""

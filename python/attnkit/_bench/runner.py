@@ -1,0 +1,234 @@
+"""Checks a case, then times it in turn with its peers and the machine's ceilings."""
+
+import statistics
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from .._calls import describe, make_plan
+from .._types import Context
+from .case import Call, Case, Workload
+from .device import Device
+from .machine import Machine, Probe, Run
+
+_PEER_SLACK = 4  # torch rounds its scores to bfloat16, which we may not
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
+# On the CPU, a case below both of these is so short that cold code would show in its time, so it rotates among copies.
+_SHORT_BYTES, _SHORT_FLOPS, _COPIES = 64 << 20, 4e9, 3
+
+
+@dataclass
+class Result:
+    """One case on one kernel set. Times are medians, in seconds."""
+
+    case: str
+    shape: dict[str, Any]
+    kernel_set: str
+    kernels: list[str] = field(default_factory=list)
+    failure: str | None = None
+    error: float | None = None
+    """As a multiple of the tolerance."""
+    seconds: float | None = None
+    spread: float = 0
+    """The interquartile range of the times, as a share of their median."""
+    samples: int = 0
+    bytes: int = 0
+    operations: int = 0
+    floor: float = 0
+    ceilings: dict[str, float] = field(default_factory=dict)
+    """"read" or "copy" in bytes per second, and "float" or "int8" in operations per second."""
+    peers: dict[str, float] = field(default_factory=dict)
+    peer_failures: dict[str, str] = field(default_factory=dict)
+    baselines: dict[str, float] = field(default_factory=dict)
+    stages: dict[str, float] = field(default_factory=dict)
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def _explain(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def _judge(error: float, limit: float = 1) -> float:
+    if not error <= limit:
+        raise WrongResultError(f"the error is {error:.3g} times the tolerance")
+    return error
+
+
+class _BoundCalls:
+    """Calls with their workspaces and plans, which allocate nothing when they run."""
+
+    def __init__(self, device: Device, calls: Sequence[Call], context: Context) -> None:
+        self.kernels: list[str] = []
+        self._calls: list[tuple[Call, dict[str, Any], Context]] = []
+        for call in calls:
+            kwargs = dict(call.kwargs)
+            info = describe(call.operator, *call.args, **kwargs, context=context)
+            own = replace(context, workspace=device.empty((max(info.workspace_bytes, 1),), "uint8"))
+            if info.plan_size:
+                kwargs["plan"] = device.empty((info.plan_size,), "int32")
+                make_plan(call.operator, *call.args, **kwargs, context=own)
+            self.kernels.append(info.kernel)
+            self._calls.append((call, kwargs, own))
+
+    def __call__(self, stream: int | None) -> None:
+        for call, kwargs, context in self._calls:
+            call.operator(*call.args, **kwargs, context=replace(context, stream=stream) if stream else context)
+
+
+def _check(device: Device, workload: Workload, run: Run) -> float:
+    for output in workload.outputs:
+        device.spoil(output)
+    run()
+    return _judge(workload.check(*workload.outputs))
+
+
+def verify(device: Device, case: Case, kernel_sets: Sequence[str], threads: int) -> list[Result]:
+    """Runs a case once on each kernel set. Whatever goes wrong ends up in the results."""
+    results = [Result(case.name, dict(case.shape), kernel_set) for kernel_set in kernel_sets]
+    workload = None
+    for result in results:
+        try:
+            workload = workload or case.build(device, **case.shape)
+            calls = _BoundCalls(device, workload.calls, Context(kernel_set=result.kernel_set, threads=threads))
+            result.kernels = calls.kernels
+            result.error = _check(device, workload, lambda calls=calls: calls(None))  # type: ignore[misc]
+        except Exception as error:
+            result.failure = _explain(error)
+    return results
+
+
+class _Race:
+    """Contenders that take turns, each from cold caches, so that a machine's drift affects them alike."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._contenders: dict[object, Sequence[Run]] = {}
+        self.times: dict[object, list[float]] = defaultdict(list)
+
+    def enter(self, key: object, copies: Sequence[Run]) -> None:
+        self._contenders[key] = copies
+
+    def run(self, seconds: float) -> None:
+        machine, start = self._machine, time.perf_counter()
+        for finished in range(_MOST_ROUNDS):
+            if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > seconds:
+                break
+            for key, copies in self._contenders.items():
+                # A GPU is still at this when the next launch arrives, so the host's time is not counted.
+                machine.read.run()
+                # That also evicts the code and the interpreter. The first of several copies brings them back.
+                if len(copies) > 1:
+                    copies[0]()
+                self.times[key] += [machine.seconds(copy) for copy in copies[1:] or copies]
+
+    def median(self, key: object) -> float:
+        return statistics.median(self.times[key])
+
+
+def _build(machine: Machine, case: Case) -> list[Workload]:
+    first = case.build(machine.device, **case.shape)
+    short = machine.device.type == "cpu" and first.bytes < _SHORT_BYTES and first.flops < _SHORT_FLOPS
+    return [first, *(case.build(machine.device, **case.shape) for _ in range(_COPIES - 1 if short else 0))]
+
+
+def _ceilings(machine: Machine, workload: Workload, kernel_set: str) -> dict[str, Probe]:
+    probes = {"copy": machine.copy} if workload.copies else {"read": machine.read}
+    if workload.flops:
+        probes["float"] = machine.multiply(kernel_set, int8=False)
+    if workload.int8_ops:
+        probes["int8"] = machine.multiply(kernel_set, int8=True)
+    return probes
+
+
+def _enter_ours(
+    race: _Race, machine: Machine, copies: list[Workload], baselines: list[Workload], result: Result
+) -> None:
+    context = Context(kernel_set=result.kernel_set, threads=machine.threads)
+
+    def record(calls: Sequence[Call]) -> Run:
+        bound = _BoundCalls(machine.device, calls, context)
+        result.kernels = result.kernels or bound.kernels
+        bound(None)  # kernels load on first use, which a graph cannot capture
+        return machine.record(bound)
+
+    def checked(workloads: list[Workload]) -> tuple[list[Run], float]:
+        runs = [record(workload.calls) for workload in workloads]
+        return runs, _check(machine.device, workloads[0], runs[0])
+
+    runs, result.error = checked(copies)
+    race.enter(result.kernel_set, runs)
+    if baselines:
+        race.enter((result.kernel_set, None), checked(baselines)[0])
+    for stage in copies[0].stages:
+        race.enter((result.kernel_set, stage), [record(copy.stages[stage]) for copy in copies])
+    for probe in _ceilings(machine, copies[0], result.kernel_set).values():
+        race.enter(probe, [probe.run])
+
+
+def _enter_peers(
+    race: _Race, machine: Machine, copies: list[Workload], wanted: Callable[[str], bool]
+) -> dict[str, str]:
+    failures = {}
+    for name in filter(wanted, copies[0].peers):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                runs = [machine.record_peer(copy.peers[name]()) for copy in copies]
+                outputs = runs[0]()
+            if outputs is not None:
+                _judge(copies[0].check(*(outputs if isinstance(outputs, tuple) else (outputs,))), _PEER_SLACK)
+            race.enter(("peer", name), runs)
+        except ModuleNotFoundError:
+            continue
+        except Exception as error:
+            failures[name] = _explain(error)
+    return failures
+
+
+def _read_race(race: _Race, machine: Machine, case: Case, workload: Workload, result: Result) -> None:
+    kernel_set = result.kernel_set
+    low, seconds, high = statistics.quantiles(race.times[kernel_set], n=4)
+    result.seconds, result.spread, result.samples = seconds, (high - low) / seconds, len(race.times[kernel_set])
+    result.bytes, result.operations = workload.bytes, workload.flops + workload.int8_ops
+    rates = {
+        name: probe.amount / race.median(probe) for name, probe in _ceilings(machine, workload, kernel_set).items()
+    }
+    arithmetic = workload.flops / rates.get("float", 1) + workload.int8_ops / rates.get("int8", 1)
+    result.ceilings, result.floor = (
+        rates,
+        max(workload.bytes / rates["copy" if workload.copies else "read"], arithmetic),
+    )
+    result.peers = {name: race.median(("peer", name)) for name in workload.peers if ("peer", name) in race.times}
+    result.stages = {stage: race.median((kernel_set, stage)) for stage in workload.stages}
+    if case.baseline:
+        result.baselines = {case.baseline.name: race.median((kernel_set, None))}
+
+
+def measure(
+    machine: Machine, case: Case, kernel_sets: Sequence[str], seconds: float, wanted_peer: Callable[[str], bool]
+) -> list[Result]:
+    """Times a case on each kernel set, for about `seconds` in all. Whatever goes wrong ends up in the results."""
+    results = [Result(case.name, dict(case.shape), kernel_set) for kernel_set in kernel_sets]
+    try:
+        race, copies = _Race(machine), _build(machine, case)
+        baselines = _build(machine, case.baseline) if case.baseline else []
+        for result in results:
+            try:
+                _enter_ours(race, machine, copies, baselines, result)
+            except Exception as error:
+                result.failure = _explain(error)
+        if passed := [result for result in results if not result.failure]:
+            peer_failures = _enter_peers(race, machine, copies, wanted_peer)
+            race.run(seconds)
+            for result in passed:
+                _read_race(race, machine, case, copies[0], result)
+                result.peer_failures = peer_failures
+    except Exception as error:
+        for result in results:
+            result.failure, result.seconds = result.failure or _explain(error), None
+    return results
