@@ -26,9 +26,9 @@ def randn(*shape, dtype=BF16):
     return torch.randn(shape).to(dtype)
 
 
-def poisoned(shape, dtype):
+def poisoned(shape, dtype, device="cpu"):
     """All bits set: NaN in every float type, as a float8 code, and as a packed cache's scale."""
-    return torch.full(tuple(shape), -1, dtype=getattr(torch, f"int{8 * dtype.itemsize}")).view(dtype)
+    return torch.full(tuple(shape), -1, dtype=getattr(torch, f"int{8 * dtype.itemsize}"), device=device).view(dtype)
 
 
 def bits(tensor):

@@ -86,7 +86,8 @@ class Problem:
         out = (out * self.out_scale[:, None]).reshape(*self.token_shape, *out.shape[1:])
         return (out, lse.reshape(out.shape[:-1])) if self.options.get("return_lse") else out
 
-    def blocks(self, only_tokens: Integers | None = None) -> Iterator[Block]:
+    def batches(self, only_tokens: Integers | None = None) -> Iterator[tuple[int, Integers, Integers]]:
+        """A request, some of its tokens, and their places counted from its end."""
         step = 1 if any(stream.indices is not None for stream in self.streams) else _QUERIES_AT_ONCE
         wanted = np.full(self.tokens, only_tokens is None)
         if only_tokens is not None:
@@ -95,8 +96,12 @@ class Problem:
             chosen = used[wanted[used]]
             for first in range(0, len(chosen), step):
                 tokens = chosen[first : first + step]
-                for kv_head in range(self.streams[0].kv_heads):
-                    yield self._block(request, kv_head, tokens, tokens - used[-1] - 1)
+                yield request, tokens, tokens - used[-1] - 1
+
+    def blocks(self, only_tokens: Integers | None = None) -> Iterator[Block]:
+        for request, tokens, from_end in self.batches(only_tokens):
+            for kv_head in range(self.streams[0].kv_heads):
+                yield self._block(request, kv_head, tokens, from_end)
 
     def _block(self, request: int, kv_head: int, tokens: Integers, from_end: Integers) -> Block:
         group = self.heads // self.streams[0].kv_heads

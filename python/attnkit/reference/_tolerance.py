@@ -26,8 +26,8 @@ def roundoff(dtype: str) -> float:
 
 
 def _underflow(dtype: str) -> float:
-    """The largest absolute error of rounding a tiny number. Hardware may flush float32's and bfloat16's to zero."""
-    return 2.0**-25 if dtype == "float16" else 2.0**-126
+    """The largest absolute error in a tiny number. In float32's range, a factor of it may have been flushed to zero."""
+    return 2.0**-25 if dtype == "float16" else 2.0**-110
 
 
 def assert_within(name: str, actual: Array, expected: Floats, bound: Floats | float) -> None:
