@@ -64,6 +64,15 @@ class IndexMode(Enum):
     PHYSICAL = 1
 
 
+class Pairing(Enum):
+    """Which two of the R rotary channels make pair m."""
+
+    ADJACENT = 0
+    """2m and 2m + 1: DeepSeek, GPT-J, FlashAttention's "interleaved"."""
+    HALVES = 1
+    """m and m + R / 2: Llama, GPT-NeoX, DeepSeek-V3.2's indexer."""
+
+
 @dataclass(frozen=True, eq=False)
 class Cache:
     """Keys or values, with what it takes to decode them. A bare array stands for a plain BSND cache.
@@ -107,6 +116,24 @@ class KeyStream:
     ratio: int = 1
     residual: Array | None = None
     q_positions: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Compressor:
+    """A layer's constants for `compress_kv`, whose rows have D channels and stand for r tokens each.
+
+    `position_bias` [r, C] is added to the gates; C is D, or 2 * D if groups overlap. `gain` [D] and `epsilon` are the
+    RMS norm's. `cos` and `sin` [positions, R / 2] turn adjacent pairs of a row's last R channels. With `hadamard`, a
+    row is transformed before it is stored.
+    """
+
+    position_bias: Array
+    gain: Array
+    cos: Array | None = None
+    sin: Array | None = None
+    _: KW_ONLY
+    epsilon: float = 1e-6
+    hadamard: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -48,6 +48,9 @@ class Arguments {
     return static_cast<Enum>(enum_value(name, type));
   }
 
+  // The fields of `value`, an instance of the attnkit class called `type`.
+  Arguments fields(const char* name, nb::handle value, const char* type);
+
   // Refuses keywords that nothing has read, and runs the operator with the `context` argument, without the GIL.
   void run(const std::function<CallInfo(const Context&)>& operation);
 
@@ -56,7 +59,6 @@ class Arguments {
  private:
   Tensor to_tensor(const char* name, nb::handle array);
   int enum_value(const char* name, const char* type);
-  Arguments fields(const char* name, nb::handle value, const char* type);
   template <class T>
   std::optional<T> cast(const char* name, nb::handle value, const char* expected) const;
 
