@@ -12,8 +12,8 @@ constexpr int kMaxCompressedWidth = kMaxHadamardWidth;
 // One request's share of a call.
 struct CompressSpan {
   KeySpan keys;
-  Range fresh;        // the positions of this call's tokens; empty if the request is skipped
-  int to_token = 0;   // added to one of them, gives its place on the token axis
+  Range fresh;       // the positions of this call's tokens; empty if the request is skipped
+  int to_token = 0;  // added to one of them, gives its place on the token axis
   int state_slot = 0;
 };
 

@@ -5,13 +5,18 @@ Each takes its native namesake's arguments, on any device, and returns float64 N
 
 from ._attention import attention, merge_attention, mla_attention, paged_attention, sparse_mla_attention
 from ._caches import read_cache, write_kv, write_mla
+from ._sparse_inputs import compress_kv, hadamard, index_topk, rope
 
 __all__ = [
     "attention",
+    "compress_kv",
+    "hadamard",
+    "index_topk",
     "merge_attention",
     "mla_attention",
     "paged_attention",
     "read_cache",
+    "rope",
     "sparse_mla_attention",
     "write_kv",
     "write_mla",
