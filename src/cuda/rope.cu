@@ -1,0 +1,169 @@
+// Both operators are bound by memory. A thread moves runs of channels: 8 where the strides allow 16-byte accesses, and
+// otherwise 1.
+#include "core/rope_problem.h"
+#include "cuda/gpu.h"
+#include "cuda/ptx.cuh"
+#include "cuda/rotations.cuh"
+
+namespace attnkit {
+namespace cuda {
+namespace {
+
+constexpr int kVector = 8;
+constexpr int kRopeThreads = 256;
+
+template <int kRun>
+__device__ __forceinline__ void load_run(const View& view, RowIndex row, int channel, float* x) {
+  const char* at = view.at(row.batch, row.token, row.head, channel);
+  if constexpr (kRun == 1) {
+    x[0] = load_float(at, view.dtype);
+  } else if (view.dtype == DType::kFloat32) {
+    const float4 halves[2] = {reinterpret_cast<const float4*>(at)[0], reinterpret_cast<const float4*>(at)[1]};
+    memcpy(x, halves, sizeof halves);
+  } else {
+    const uint4 raw = *reinterpret_cast<const uint4*>(at);
+    const uint32_t pairs[] = {raw.x, raw.y, raw.z, raw.w};
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const auto bits = static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16);
+      x[i] = view.dtype == DType::kBFloat16 ? from_bfloat16(bits) : from_float16(bits);
+    }
+  }
+}
+
+template <int kRun>
+__device__ __forceinline__ void store_run(const View& view, RowIndex row, int channel, const float* x) {
+  char* at = view.at(row.batch, row.token, row.head, channel);
+  if constexpr (kRun == 1) {
+    store_float(at, view.dtype, x[0]);
+  } else if (view.dtype == DType::kFloat32) {
+    reinterpret_cast<float4*>(at)[0] = {x[0], x[1], x[2], x[3]};
+    reinterpret_cast<float4*>(at)[1] = {x[4], x[5], x[6], x[7]};
+  } else {
+    const auto pair = [&](int i) {
+      return view.dtype == DType::kBFloat16 ? ptx::make_pair<DType::kBFloat16>(x[i], x[i + 1])
+                                            : ptx::make_pair<DType::kFloat16>(x[i], x[i + 1]);
+    };
+    *reinterpret_cast<uint4*>(at) = {pair(0), pair(2), pair(4), pair(6)};
+  }
+}
+
+// A row's first threads each turn kRun pairs, and the others copy up to two runs.
+struct RopeShares {
+  int turns = 0;
+  int copied_runs = 0;
+
+  ATTNKIT_INLINE int threads() const { return turns + ceil_div(copied_runs, 2); }
+  ATTNKIT_INLINE int rows_per_block() const { return max_of(kRopeThreads / threads(), 1); }
+};
+
+template <int kRun>
+__device__ __forceinline__ void turn_runs(const RopeProblem& problem, RowIndex row, int pair) {
+  const bool adjacent = problem.pairing == Pairing::kAdjacent;
+  const int first = problem.first + (adjacent ? 2 * pair : pair);
+  const int second = first + (adjacent ? kRun : problem.pairs);
+  const RowIndex angles{row.batch, row.token, problem.table_row(row)};
+  float x[2 * kRun];
+  float cos[kRun];
+  float sin[kRun];
+  load_run<kRun>(problem.rows.x, row, first, x);
+  load_run<kRun>(problem.rows.x, row, second, x + kRun);
+  load_run<kRun>(problem.cos, angles, pair, cos);
+  load_run<kRun>(problem.sin, angles, pair, sin);
+  const auto turn = [&](float& a, float& b, int m) {
+    const float turned = turn_first(a, b, cos[m], sin[m] * problem.sin_sign);
+    b = turn_second(a, b, cos[m], sin[m] * problem.sin_sign);
+    a = turned;
+  };
+  if (adjacent) {
+#pragma unroll
+    for (int m = 0; m < kRun; ++m) turn(x[2 * m], x[2 * m + 1], m);
+  } else {
+#pragma unroll
+    for (int m = 0; m < kRun; ++m) turn(x[m], x[kRun + m], m);
+  }
+  store_run<kRun>(problem.rows.out, row, first, x);
+  store_run<kRun>(problem.rows.out, row, second, x + kRun);
+}
+
+template <int kRun>
+__global__ void __launch_bounds__(kRopeThreads) rope_kernel(RopeProblem problem, RopeShares shares) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const RowMap& rows = problem.rows;
+  const int first_row = static_cast<int>(blockIdx.x) * shares.rows_per_block();
+  const int items = min_of(shares.rows_per_block(), rows.count - first_row) * shares.threads();
+  for (int item = ptx::thread_index(); item < items; item += kRopeThreads) {
+    const RowIndex row = rows.index(first_row + item / shares.threads());
+    const int share = item % shares.threads();
+    if (share < shares.turns) {
+      turn_runs<kRun>(problem, row, share * kRun);
+      continue;
+    }
+    // An odd run out is copied twice.
+    const int run = share - shares.turns;
+    const int other = min_of(run + shares.threads() - shares.turns, shares.copied_runs - 1);
+    const int rest = problem.first == 0 ? 2 * problem.pairs : 0;
+    float x[2 * kRun];
+    load_run<kRun>(rows.x, row, rest + run * kRun, x);
+    load_run<kRun>(rows.x, row, rest + other * kRun, x + kRun);
+    store_run<kRun>(rows.out, row, rest + run * kRun, x);
+    store_run<kRun>(rows.out, row, rest + other * kRun, x + kRun);
+  }
+}
+
+template <int kRun>
+__global__ void __launch_bounds__(kMaxHadamardWidth / kRun) hadamard_kernel(RowMap rows) {
+  __shared__ float exchange[kMaxHadamardWidth];
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const int place = ptx::thread_index() * kRun;
+  const int row = static_cast<int>(blockIdx.x * (blockDim.x * kRun / rows.width)) + place / rows.width;
+  float x[kRun] = {};
+  if (row < rows.count) load_run<kRun>(rows.x, rows.index(row), place % rows.width, x);
+  hadamard_across_block(x, rows.width, exchange);
+  if (row < rows.count) store_run<kRun>(rows.out, rows.index(row), place % rows.width, x);
+}
+
+bool holds_vectors(const View& view) {
+  return view.stride[3] == size_of(view.dtype) &&
+         (reinterpret_cast<intptr_t>(view.data) | view.stride[0] | view.stride[1] | view.stride[2]) % 16 == 0;
+}
+
+bool holds_vectors(const RowMap& rows) {
+  return rows.width % kVector == 0 && holds_vectors(rows.x) && holds_vectors(rows.out);
+}
+
+}  // namespace
+}  // namespace cuda
+
+CallInfo run(const CudaCall& call, const RopeProblem& problem) {
+  using namespace cuda;
+  const Gpu gpu(call);
+  const RowMap& rows = problem.rows;
+  const bool vectors =
+      holds_vectors(rows) && problem.pairs % kVector == 0 && holds_vectors(problem.cos) && holds_vectors(problem.sin);
+  const CallInfo info{gpu.kernel_name(vectors ? "rope" : "rope_unaligned")};
+  const int length = vectors ? kVector : 1;
+  const RopeShares shares{problem.pairs / length, rows.in_place() ? 0 : (rows.width - 2 * problem.pairs) / length};
+  if (call.context.stage != Stage::kRun || shares.threads() == 0) return info;
+  gpu.launch(vectors ? rope_kernel<kVector> : rope_kernel<1>,
+             {dim3(ceil_div(rows.count, shares.rows_per_block())), kRopeThreads, 0, true}, problem, shares);
+  return info;
+}
+
+CallInfo run(const CudaCall& call, const HadamardProblem& problem) {
+  using namespace cuda;
+  const Gpu gpu(call);
+  const RowMap& rows = problem.rows;
+  const bool vectors = holds_vectors(rows);
+  const CallInfo info{gpu.kernel_name(vectors ? "hadamard" : "hadamard_unaligned")};
+  if (call.context.stage != Stage::kRun) return info;
+  const int channels = vectors ? kMaxHadamardWidth : max_of(rows.width, 128);  // of a block
+  gpu.launch(vectors ? hadamard_kernel<kVector> : hadamard_kernel<1>,
+             {dim3(ceil_div(rows.count, channels / rows.width)), vectors ? channels / kVector : channels, 0, true},
+             rows);
+  return info;
+}
+
+}  // namespace attnkit
