@@ -13,7 +13,7 @@ from ..reference._caches import Rows
 from .device import Device, to_torch
 
 _DISTINCT_ROWS = 127 * 64  # a prime number of pages of 64, so that no overflow of an offset lands on a twin
-_PACKED = {"fp8_v32": (Format.FP8_V32, 656), "fp8_v4": (Format.FP8_V4, 584)}
+_PACKED = {"fp8_v32": (Format.FP8_V32, 656), "fp8_v4": (Format.FP8_V4, 584), "fp8_indexer": (Format.FP8_INDEXER, 132)}
 _STORAGE = ("plain", "int8", "fp8", *_PACKED)
 _FLASH_MLA_STRIDE = 576  # it wants V4's pages a multiple of this many bytes apart
 
