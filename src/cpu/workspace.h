@@ -42,15 +42,10 @@ class WorkspaceLayout {
 // The caller's memory if it supplied any, else the heap's. Its contents are arbitrary.
 class Workspace {
  public:
-  Workspace(const CpuCall& call, const WorkspaceLayout& layout) {
-    if (layout.bytes() == 0) return;
-    base_ = call.supplied_workspace(layout.bytes());
-    if (!base_) {
-      owned_.reset(new char[layout.bytes()]);
-      base_ = owned_.get();
-    }
-    base_ += -reinterpret_cast<uintptr_t>(base_) % kCacheLine;
-  }
+  Workspace(const CpuCall& call, const WorkspaceLayout& layout);
+  ~Workspace();
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
 
   template <class T>
   ATTNKIT_INLINE T* get(Region<T> region, size_t copy = 0) const {
@@ -58,7 +53,13 @@ class Workspace {
   }
 
  private:
-  std::unique_ptr<char[]> owned_;
+  struct Allocation {
+    std::unique_ptr<char[]> memory;
+    size_t bytes = 0;
+  };
+  static Allocation& spare();
+
+  Allocation owned_;
   char* base_ = nullptr;
 };
 

@@ -22,6 +22,15 @@ ATTNKIT_INLINE Floats load_float8(const void* from) {
   const auto codes = bits_as<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
   return _mm256_cvtph_ps(bits_as<__m128i>(float8_as_float16(codes))) * kFloat8AsFloat16Scale;
 }
+constexpr float kSmallFloat8Scale = kFloat8AsFloat16Scale;
+ATTNKIT_INLINE Twin load_small_float8(const void* from) {
+  const auto halves =
+      bits_as<__m256i>(float8_as_float16(bits_as<Shorts>(_mm256_cvtepi8_epi16(load_as<__m128i>(from)))));
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+ATTNKIT_INLINE Words load_halves(const void* low, const void* high) {
+  return bits_as<Words>(_mm256_set_m128i(load_as<__m128i>(high), load_as<__m128i>(low)));
+}
 ATTNKIT_INLINE Words load_int8_as_shorts(const void* from) {
   return bits_as<Words>(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
 }

@@ -29,6 +29,15 @@ ATTNKIT_INLINE Floats load_float8(const void* from) {
   const auto codes = bits_as<Halves>(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
   return _mm512_cvtph_ps(bits_as<__m256i>(float8_as_float16(codes))) * kFloat8AsFloat16Scale;
 }
+constexpr float kSmallFloat8Scale = kFloat8AsFloat16Scale;
+ATTNKIT_INLINE Twin load_small_float8(const void* from) {
+  const auto halves =
+      bits_as<__m512i>(float8_as_float16(bits_as<Shorts>(_mm512_cvtepi8_epi16(load_as<__m256i>(from)))));
+  return {_mm512_cvtph_ps(_mm512_castsi512_si256(halves)), _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1))};
+}
+ATTNKIT_INLINE Words load_halves(const void* low, const void* high) {
+  return bits_as<Words>(_mm512_inserti64x4(_mm512_castsi256_si512(load_as<__m256i>(low)), load_as<__m256i>(high), 1));
+}
 ATTNKIT_INLINE Words load_int8_as_shorts(const void* from) {
   return bits_as<Words>(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
 }
@@ -48,18 +57,14 @@ ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
   return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
 }
 
-ATTNKIT_INLINE Words interleave_halves(Shorts x) {
+ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
+  return bits_as<Words>(_mm512_cvtne2ps_pbh(second, first));
+}
+ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
+  const auto x = bits_as<Shorts>(round_to_bfloat16(low, high));
   return bits_as<Words>(__builtin_shufflevector(x, x, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9,
                                                 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
 }
-ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
-  return interleave_halves(bits_as<Shorts>(_mm512_cvtne2ps_pbh(high, low)));
-}
-ATTNKIT_INLINE Words load_pairs(const void* low, const void* high) {
-  const __m512i halves = _mm512_inserti64x4(_mm512_castsi256_si512(load_as<__m256i>(low)), load_as<__m256i>(high), 1);
-  return interleave_halves(bits_as<Shorts>(halves));
-}
-ATTNKIT_INLINE void store_exact_bfloat16(void* to, Floats x) { store_as(to, _mm512_cvtneps_pbh(x)); }
 #else
 ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
   return sums + bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));

@@ -21,6 +21,14 @@ ATTNKIT_INLINE Floats load_float16(const void* from) { return vcvt_f32_f16(load_
 ATTNKIT_INLINE Floats load_float8(const void* from) {
   return vcvt_f32_f16(vreinterpret_f16_s16(float8_as_float16(load_four_int8(from)))) * kFloat8AsFloat16Scale;
 }
+constexpr float kSmallFloat8Scale = kFloat8AsFloat16Scale;
+ATTNKIT_INLINE Twin load_small_float8(const void* from) {
+  const float16x8_t halves = vreinterpretq_f16_s16(float8_as_float16(vmovl_s8(load_as<int8x8_t>(from))));
+  return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+ATTNKIT_INLINE Words load_halves(const void* low, const void* high) {
+  return vcombine_u32(load_as<uint32x2_t>(low), load_as<uint32x2_t>(high));
+}
 ATTNKIT_INLINE Words load_int8_as_shorts(const void* from) { return bits_as<Words>(vmovl_s8(load_as<int8x8_t>(from))); }
 
 ATTNKIT_INLINE void store_uint16(void* to, Words x) { store_as(to, vmovn_u32(x)); }

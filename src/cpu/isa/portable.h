@@ -38,6 +38,18 @@ ATTNKIT_INLINE Floats load_float8(const void* from) {
   return bits_as<Floats>((rest < 8 ? subnormal : normal) | (bits & 0x80000000));
 }
 
+// 2 * kLanes float8 numbers, each divided by kSmallFloat8Scale if that saves a multiplication.
+constexpr float kSmallFloat8Scale = 1;
+ATTNKIT_INLINE Twin load_small_float8(const void* from) {
+  return {load_float8(from), load_float8(static_cast<const char*>(from) + kLanes)};
+}
+
+// Half a vector from each address.
+ATTNKIT_INLINE Words load_halves(const void* low, const void* high) {
+  using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
+  return bits_as<Words>(Longs{load_as<uint64_t>(low), load_as<uint64_t>(high)});
+}
+
 // 2 * kLanes int8 numbers from memory, as the int16 operands of dot_shorts.
 ATTNKIT_INLINE Words load_int8_as_shorts(const void* from) {
   using Narrow = int8_t __attribute__((vector_size(2 * kLanes)));

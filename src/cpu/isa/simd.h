@@ -123,6 +123,22 @@ ATTNKIT_INLINE Floats exp2(Floats x) {
 
 ATTNKIT_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 
+// exp, in fewer instructions where the set has them. Its results can be subnormal, which is slow unless they are
+// flushed.
+ATTNKIT_INLINE Floats quick_exp(Floats x) {
+#ifdef __AVX512DQ__
+  x *= kLog2E;
+  const Floats fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  Floats power = splat(0.00186713F);
+  for (const float term : {0.00901703F, 0.05579991F, 0.24016445F, 0.69315131F, 1.F}) {
+    power = multiply_add(power, fraction, splat(term));
+  }
+  return _mm512_scalef_ps(power, x);
+#else
+  return exp(x);
+#endif
+}
+
 ATTNKIT_INLINE Floats tanh(Floats x) {
   // 1 - e cancels near 0, where the series takes over.
   const Floats e = exp2(abs(x) * (-2 * kLog2E));
@@ -162,16 +178,27 @@ ATTNKIT_INLINE Words round_to_float8(Floats x) {
   return x != x ? splat(0x7FU) : code | (bits_as<Words>(x) >> 24 & 0x80);
 }
 
-// The operands of dot_pairs, from two vectors of floats, or of bfloat16 numbers in memory.
 #ifndef __AVX512BF16__
+// Operands of dot_pairs: two vectors end to end, or lane by lane. Subnormal numbers may become 0.
+ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
+  uint16_t halves[2][kLanes];
+  store_uint16(halves[0], round_to_bfloat16(first));
+  store_uint16(halves[1], round_to_bfloat16(second));
+  return load_as<Words>(halves);
+}
 ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
   return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
 }
-ATTNKIT_INLINE Words load_pairs(const void* low, const void* high) {
-  return load_uint16(low) | load_uint16(high) << 16;
-}
-ATTNKIT_INLINE void store_exact_bfloat16(void* to, Floats x) { store_uint16(to, bits_as<Words>(x) >> 16); }
 #endif
+
+// Keeps the compiler from loading a vector again for each of its uses.
+template <class Vector>
+ATTNKIT_INLINE Vector in_register(Vector x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
 
 // The 32 bits at an address, in every lane.
 ATTNKIT_INLINE Floats broadcast(const void* from) { return splat(load_as<float>(from)); }

@@ -25,6 +25,10 @@ using Ints = int32_t __attribute__((vector_size(kVectorBytes)));    // a compari
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));  // bits, or the packed operands of a dot product
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 
+struct Twin {
+  Floats half[2];
+};
+
 // Any type from, or to, memory of any alignment.
 template <class T>
 ATTNKIT_INLINE T load_as(const void* from) {

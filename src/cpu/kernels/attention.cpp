@@ -27,13 +27,13 @@ class Worker {
     const auto shared = [&](int part) { return partial_at(schedule_.shared_partial(task.first_partial + part)); };
     const Partial result = parts == 1 ? own_partial(0) : shared(task.part);
     reduce_segments({task.part * segments_ / parts, (task.part + 1) * segments_ / parts}, result);
-    if (parts == 1) return result.store_results(problem_, block_);
+    if (parts == 1) return result.store_results(problem_, block_, loader_.values(0));
 
     if (!schedule_.arrive(task, parts)) return;
     for (int reach = 1; reach < parts; reach *= 2) {
       for (int part = 0; part < parts; part += 2 * reach) shared(part).merge(shared(part + reach));
     }
-    shared(0).store_results(problem_, block_);
+    shared(0).store_results(problem_, block_, loader_.values(0));
   }
 
  private:

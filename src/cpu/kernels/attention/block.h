@@ -69,6 +69,7 @@ struct BlockRows {
         const int index = kv * head_rows + row;
         rows[index] = {block.request, block.tokens.first + token, (block.kv_heads.begin + kv) * group + head};
         is_padding[index] = row >= block.rows;
+        prefetch_query(problem, rows[index]);
         set_columns(problem, index, selections);
       }
     }
@@ -81,11 +82,10 @@ struct BlockRows {
     for (int first = 0; first < padded_rows(); first += at_once) {
       float* slice = packed + first / stride * stride * runs.count * kRunWidth + first % stride;
       for (const Run& run : runs) {
-        const Operands operands = is_narrow && run.operands == Operands::kPairs ? Operands::kFloats : run.operands;
-        for (int i = 0; i < at_once; ++i) load_query(problem, rows[first + i], run, operands, words[i]);
-        const int per_word = operands == Operands::kFloats ? 1 : 2;
+        for (int i = 0; i < at_once; ++i) load_query(problem, rows[first + i], run, words[i]);
+        const int per_word = run.operands == Operands::kFloats ? 1 : 2;
         float* to = slice + run.first * stride;
-        for (int word = 0; word * per_word < run.width; word += kLanes) {
+        for (int word = 0; word * per_word < round_up(run.width, kTwin); word += kLanes) {
           if (is_narrow) {
             for (int i = 0; i < at_once; ++i) store(to + word * per_word * stride + i * kLanes, load(words[i] + word));
             continue;
@@ -110,6 +110,11 @@ struct BlockRows {
     visible[stream] = selection.visible;
   }
 
+  ATTNKIT_INLINE static void prefetch_query(const AttentionProblem& problem, QueryRow row) {
+    for (int c = 0; c < problem.q_width; c += int{kCacheLine} / 2)
+      prefetch(problem.q.at(row.request, row.token, row.head, c));
+  }
+
   ATTNKIT_INLINE void set_columns(const AttentionProblem& problem, int index, const Selection* selections) {
     const QueryRow row = rows[index];
     const float scale = problem.row_scale(row);
@@ -130,13 +135,23 @@ struct BlockRows {
   }
 
   // One run of one row as operands, with zeros after it.
-  static void load_query(const AttentionProblem& problem, QueryRow row, const Run& run, Operands operands, float* to) {
+  static void load_query(const AttentionProblem& problem, QueryRow row, const Run& run, float* to) {
+    const Operands operands = run.operands;
     const auto load_from = [&](const View& view, int first, int count, float* into) {
       load_floats(view.at(row.request, row.token, row.head, first), view.dtype, view.stride[3], count, into);
     };
     const int plain = clamp_to(problem.q_width - run.first, 0, run.width);
-    if (operands == Operands::kPairs && plain == kRunWidth && problem.q.stride[3] == 2) {
-      memcpy(to, problem.q.at(row.request, row.token, row.head, run.first), size_t{2} * kRunWidth);
+    if (run.split && plain == kRunWidth && problem.q.dtype == DType::kBFloat16 && problem.q.stride[3] == 2) {
+      const auto* from = problem.q.at<uint16_t>(row.request, row.token, row.head, run.first);
+      for (int c = 0; c < kRunWidth; c += kTwin) {
+        const auto pairs = load_as<Words>(from + c);
+        if (operands == Operands::kPairs) {
+          store_as(to + c / 2, pairs);
+        } else {
+          store(to + c, low_halves(pairs));
+          store(to + c + kLanes, high_halves(pairs));
+        }
+      }
       return;
     }
     for (int c = plain / kLanes * kLanes; c < kRunWidth; c += kLanes) store(to + c, Floats{});
@@ -147,6 +162,7 @@ struct BlockRows {
     }
     if (plain < run.width)
       load_from(problem.q_rope, run.first + plain - problem.q_width, run.width - plain, to + plain);
+    for (int c = 0; operands == Operands::kFloats && run.split && c < kRunWidth; c += kTwin) split_twin(to + c);
     for (int c = 0; operands != Operands::kFloats && c < kRunWidth; c += kLanes) {
       const Floats x = load(to + c);
       store_uint16(to + c / 2,

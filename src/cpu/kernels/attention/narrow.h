@@ -23,101 +23,103 @@ ATTNKIT_INLINE Floats spread(const float* per_key) {
 // As many lines as a turn of a loop consumes.
 constexpr int lines_in(int bytes) { return ceil_div(bytes, int{kCacheLine}); }
 
-// The queries are [vector][row][lane].
-template <DType kType, Scales kScales, Operands kOperands>
+// The queries are [vector][row][lane], with room for floats whatever their operands.
+template <class Reader, Operands kOperands>
 void score(const ScoreStep& step, Prefetches& pending) {
   constexpr int kKeys = kPanel;
-  constexpr int kStride = kOperands == Operands::kShorts ? 2 : 1;
+  constexpr int kVectors = kOperands == Operands::kFloats ? 2 : 1;
   const Codes& keys = step.keys;
-  const int vectors = keys.width / kLanes;
-  const Floats row_scales = load(step.row_scales);
+  const int twins = keys.twins();
   Prefetches prefetches = pending;
   for (int first = 0; first < step.count; first += kKeys) {
     const char* rows[kKeys];
     ATTNKIT_UNROLL
-    for (int key = 0; key < kKeys; ++key) rows[key] = keys.row(first + key);
+    for (int key = 0; key < kKeys; ++key) rows[key] = keys.rows[first + key];
     SumsOf<kOperands> sums[kKeys * kRows] = {};
-    int v = 0;
+    const float* queries = step.queries;
+    int64_t twin = 0;
     do {
-      prefetches.issue<lines_in(kKeys * kStride * kLanes * kSizeOf<kType>)>();
-      const int64_t offset = keys.vector_offsets[v];
-      Floats queries[kRows];
+      prefetches.issue<lines_in(kKeys * Reader::kTwinBytes)>();
+      const Place place = Reader::place(keys, twin);
+      Twin channels[kKeys];
       ATTNKIT_UNROLL
-      for (int row = 0; row < kRows; ++row) queries[row] = load(step.queries + (v * kRows + row) * kLanes);
+      for (int key = 0; key < kKeys; ++key) channels[key] = read_keys<Reader, kOperands>(rows[key], place);
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
-        const Floats channels = kOperands == Operands::kShorts
-                                    ? bits_as<Floats>(load_int8_as_shorts(rows[key] + offset))
-                                    : keys.scaled<kType, kScales == Scales::kPerChannel>(rows[key] + offset, v);
+      for (int i = 0; i < kVectors * kRows; ++i) {
+        const Floats query = in_register(load(queries + i * kLanes));
         ATTNKIT_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          sums[key * kRows + row] = accumulate<kOperands>(channels, queries[row], sums[key * kRows + row]);
+        for (int key = 0; key < kKeys; ++key) {
+          auto& sum = sums[key * kRows + i % kRows];
+          sum = accumulate<kOperands>(channels[key].half[i / kRows], query, sum);
         }
       }
-    } while ((v += kStride) < vectors);
+      queries += kRows * kTwin;
+    } while (++twin < twins);
     ATTNKIT_UNROLL
     for (int key = 0; key < kKeys; key += kKeysPerVector) {
       Floats dots = to_floats(sum_each(sums + key * kRows));
-      if constexpr (kScales == Scales::kPerKey) dots *= spread(keys.key_scales + first + key);
+      if constexpr (Reader::kScales == Scales::kPerKey) dots *= spread(keys.key_scales + first + key);
       float* at = step.scores + (first + key) * kRows;
-      store(at, multiply_add(dots, row_scales, step.first ? Floats{} : load(at)));
+      store(at, multiply_add(dots, load(step.row_scales), step.first ? Floats{} : load(at)));
     }
   }
   pending = prefetches;
 }
 
 inline void score(Operands operands, const ScoreStep& step, Prefetches& pending) {
-  if (operands == Operands::kShorts) return score<DType::kInt8, Scales::kPerKey, Operands::kShorts>(step, pending);
-  with_format(step.keys.type, step.keys.scales,
-              [&]<DType kType, Scales kScales>() { score<kType, kScales, Operands::kFloats>(step, pending); });
+  with_key_reader(step.keys, operands,
+                  [&]<class Reader, Operands kOperands>() { score<Reader, kOperands>(step, pending); });
 }
 
-template <DType kType, Scales kScales, int kVectors>
+template <class Reader, int kTwins>
 ATTNKIT_INLINE void weigh_panel(const ValueStep& step, const float* weights, int first, Prefetches& prefetches) {
-  const Codes& values = step.values;
-  int64_t offsets[kVectors];
+  constexpr int kKeys = 2;
+  Place places[kTwins];
   ATTNKIT_UNROLL
-  for (int v = 0; v < kVectors; ++v) offsets[v] = values.head_offset + values.vector_offsets[first + v];
-  Floats sums[kRows][kVectors] = {};
-  int key = 0;
+  for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(step.values, first + twin);
+  Floats sums[kRows][2 * kTwins] = {};
+  const char* const* rows = step.values.rows;
+  const char* const* end = rows + step.count;
   do {
-    prefetches.issue<lines_in(kVectors * kLanes * kSizeOf<kType>)>();
-    Floats channels[kVectors];
+    prefetches.issue<lines_in(kKeys * kTwins * Reader::kTwinBytes)>();
     ATTNKIT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      channels[v] = values.scaled<kType, kScales == Scales::kPerChannel>(values.rows[key] + offsets[v], first + v);
-    }
-    ATTNKIT_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Floats weight = splat(weights[key * kRows + row]);
+    for (int key = 0; key < kKeys; ++key, ++rows, weights += kRows) {
+      Twin channels[kTwins];
       ATTNKIT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(weight, channels[v], sums[row][v]);
+      for (int twin = 0; twin < kTwins; ++twin) channels[twin] = Reader::floats(*rows, places[twin]);
+      ATTNKIT_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Floats weight = broadcast(weights + row);
+        ATTNKIT_UNROLL
+        for (int v = 0; v < 2 * kTwins; ++v)
+          sums[row][v] = multiply_add(weight, channels[v / 2].half[v % 2], sums[row][v]);
+      }
     }
-  } while (++key < step.count);
-  add_to_sums(sums, step.corrections, step.sums + first * kLanes);
+  } while (rows < end);
+  add_to_sums(sums, step.corrections, step.sums + first * kTwin);
 }
 
-template <DType kType, Scales kScales>
+template <class Reader>
 void weigh(const ValueStep& step, Prefetches& pending) {
+  constexpr int kTwins = kPanel / 2;
   const float* weights = step.weights;
   alignas(kCacheLine) float scaled[kTile * kRows];
-  if constexpr (kScales == Scales::kPerKey) {
-    for (int key = 0; key < step.count; key += kKeysPerVector) {
+  if constexpr (Reader::kScales == Scales::kPerKey) {
+    for (int key = 0; key < round_up(step.count, 2); key += kKeysPerVector) {
       store(scaled + key * kRows, load(weights + key * kRows) * spread(step.values.key_scales + key));
     }
     weights = scaled;
   }
   Prefetches prefetches = pending;
-  const int vectors = step.values.width / kLanes;
-  int v = 0;
-  for (; v + kPanel <= vectors; v += kPanel) weigh_panel<kType, kScales, kPanel>(step, weights, v, prefetches);
-  for (; v < vectors; ++v) weigh_panel<kType, kScales, 1>(step, weights, v, prefetches);
+  const int twins = step.values.twins();
+  int twin = 0;
+  for (; twin + kTwins <= twins; twin += kTwins) weigh_panel<Reader, kTwins>(step, weights, twin, prefetches);
+  if (kTwins > 1 && twin < twins) weigh_panel<Reader, 1>(step, weights, twin, prefetches);
   pending = prefetches;
 }
 
 inline void weigh(const ValueStep& step, Prefetches& pending) {
-  with_format(step.values.type, step.values.scales,
-              [&]<DType kType, Scales kScales>() { weigh<kType, kScales>(step, pending); });
+  with_reader(step.values, [&]<class Reader>(Reader) { weigh<Reader>(step, pending); });
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA::narrow

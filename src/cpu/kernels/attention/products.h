@@ -2,7 +2,7 @@
 // once. Its scores and weights are [key][row], and its weighted values [run][row][kRunWidth].
 #pragma once
 
-#include "cpu/kernels/attention/runs.h"
+#include "cpu/kernels/attention/loader.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -43,6 +43,28 @@ ATTNKIT_INLINE SumsOf<kOperands> accumulate(Floats a, Floats b, SumsOf<kOperands
 }
 
 ATTNKIT_INLINE Floats to_floats(Floats x) { return x; }
+
+// A twin of keys as operands. Narrow operands take only the first half.
+template <class Reader, Operands kOperands>
+ATTNKIT_INLINE Twin read_keys(const char* row, const Place& at) {
+  if constexpr (kOperands == Operands::kFloats) return Reader::floats(row, at);
+  if constexpr (kOperands == Operands::kPairs) return {bits_as<Floats>(Reader::pairs(row, at))};
+  if constexpr (kOperands == Operands::kShorts) return {bits_as<Floats>(load_int8_as_shorts(row + at.first))};
+}
+
+// Calls visit.template operator()<Reader, operands>(). Only the combinations that the Loader picks are instantiated.
+template <class Visitor>
+ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visitor visit) {
+  with_reader(keys, [&]<class Reader>(Reader) {
+    if constexpr (Reader::kType == DType::kInt8 && Reader::kScales == Scales::kPerKey) {
+      if (operands == Operands::kShorts) return visit.template operator()<Reader, Operands::kShorts>();
+    }
+    if constexpr (kHasPairDot && (Reader::kType == DType::kBFloat16 || Reader::kScales == Scales::kPerKey)) {
+      if (operands == Operands::kPairs) return visit.template operator()<Reader, Operands::kPairs>();
+    }
+    visit.template operator()<Reader, Operands::kFloats>();
+  });
+}
 
 // A tile's products start from zero and join the running sums once, which keeps the rounding error of long sums low.
 template <int kRows, int kVectors>

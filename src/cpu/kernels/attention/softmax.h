@@ -48,7 +48,7 @@ class Partial {
     }
   }
 
-  void store_results(const AttentionProblem& problem, const BlockRows& block) const {
+  void store_results(const AttentionProblem& problem, const BlockRows& block, const Runs& runs) const {
     alignas(kCacheLine) float result[kMaxWidth];
     for (int index = 0; index < rows_; ++index) {
       if (block.is_padding[index]) continue;
@@ -59,6 +59,7 @@ class Partial {
         for (int c = 0; c < kRunWidth; c += kLanes) {
           store(result + run * kRunWidth + c, total.sum == 0 ? Floats{} : load(values(run, index) + c) * factor);
         }
+        for (int c = 0; runs.runs[run].split && c < kRunWidth; c += kTwin) unsplit_twin(result + run * kRunWidth + c);
       }
       const View& out = problem.out;
       store_floats(out.at(row.request, row.token, row.head), out.dtype, out.stride[3], problem.value_width, result);
@@ -113,8 +114,8 @@ class Softmax {
       const Floats reference = Partial::finite_reference(largest);
       Floats total{};
       for (int i = 0; i < vectors; i += 2) {
-        const Floats even = exp(load(at + i * step) - reference);
-        const Floats odd = exp(load(at + (i + 1) * step) - reference);
+        const Floats even = quick_exp(load(at + i * step) - reference);
+        const Floats odd = quick_exp(load(at + (i + 1) * step) - reference);
         total += even + odd;
         if constexpr (kOperands == Operands::kPairs) {
           store_as(at + i / 2 * step, round_to_pairs(even, odd));

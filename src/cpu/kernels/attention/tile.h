@@ -22,6 +22,26 @@ ATTNKIT_INLINE bool scales_by_slot(const RowPart& part) {
   return part.scales.stride[0] != 0 || part.scales.stride[1] != 0;
 }
 
+constexpr int kAddresses = kVectorBytes / 8;
+
+// Writes addresses that are a stride apart, a vector at a time, so up to kAddresses - 1 more than asked.
+class Steps {
+ public:
+  ATTNKIT_INLINE explicit Steps(int64_t stride) : leap_(stride * kAddresses) {
+    for (int i = 0; i < kAddresses; ++i) offsets_[i] = i * stride;
+  }
+
+  ATTNKIT_INLINE void write(const char** to, const char* first, int count) const {
+    Addresses addresses = offsets_ + bits_as<uint64_t>(first);
+    for (int i = 0; i < count; i += kAddresses, addresses += leap_) store_as(to + i, addresses);
+  }
+
+ private:
+  using Addresses = uint64_t __attribute__((vector_size(kVectorBytes)));
+  Addresses offsets_{};
+  uint64_t leap_;
+};
+
 struct Tile {
   int stream = 0;
   int first = 0;  // the first key's position, if the stream has no index lists
@@ -29,37 +49,53 @@ struct Tile {
 
   // Past `count`, these repeat the last key up to a whole group, so that no unselected row is ever read.
   Slot slots[kMaxTile];
-  const char* rows[kParts][kMaxTile];  // of KV head 0
+  const char* rows[kParts][kMaxTile + kAddresses];  // of KV head 0
+
+  // The keys again, as stretches of consecutive slots. Stretch i starts at key stretch_starts[i].
+  int stretches = 0;
+  int stretch_starts[kMaxTile + 1];
 
   ATTNKIT_INLINE int padded_count() const { return round_up(count, kKeyGroups); }
 
   void take_positions(const Stream& from, const KeySpan& span, Range positions) {
-    count = 0;
-    while (count < positions.size()) {
-      Slot slot = from.locate(span, positions.begin + count);
+    int taken = 0;
+    for (stretches = 0; taken < positions.size(); ++stretches) {
+      const Slot slot = from.locate(span, positions.begin + taken);
       if (!slot) break;
-      const int end = count + min_of(positions.size() - count, from.keys.page_size - slot.offset);
-      for (; count < end; ++slot.offset) slots[count++] = slot;
+      stretch_starts[stretches] = taken;
+      const int length = min_of(positions.size() - taken, from.keys.page_size - slot.offset);
+      for (int i = 0; i < length; ++i) slots[taken + i] = {slot.page, slot.offset + i};
+      taken += length;
     }
-    find_rows(from);
+    find_rows(from, taken);
   }
 
   void take_indices(const Stream& from, const KeySpan& span, Range visible, int token, Range entries) {
-    count = 0;
+    int taken = 0;
     for (int entry = entries.begin; entry < entries.end; ++entry) {
-      slots[count] = from.resolve(span, visible, token, entry);
-      count += slots[count] ? 1 : 0;
+      const Slot slot = from.resolve(span, visible, token, entry);
+      stretch_starts[taken] = taken;
+      slots[taken] = slot;
+      taken += slot ? 1 : 0;
     }
-    find_rows(from);
+    stretches = taken;
+    find_rows(from, taken);
   }
 
  private:
-  void find_rows(const Stream& from) {
+  void find_rows(const Stream& from, int taken) {
+    count = stretch_starts[stretches] = taken;
     const int padded = padded_count();
-    for (int key = count; key < padded; ++key) slots[key] = slots[count - 1];
+    for (int key = taken; key < padded; ++key) slots[key] = slots[taken - 1];
     for (int part = 0; part < kParts; ++part) {
-      const RowPart stored = part_of(from, part);
-      for (int key = 0; stored.width != 0 && key < padded; ++key) rows[part][key] = stored.row(slots[key], 0);
+      if (part_of(from, part).width == 0) continue;
+      const View codes = part_of(from, part).codes;
+      const Steps steps(codes.stride[1]);
+      for (int i = 0; i < stretches; ++i) {
+        const int key = stretch_starts[i];
+        steps.write(rows[part] + key, codes.at(slots[key].page, slots[key].offset), stretch_starts[i + 1] - key);
+      }
+      for (int key = taken; key < padded; ++key) rows[part][key] = rows[part][taken - 1];
     }
   }
 };
@@ -67,14 +103,14 @@ struct Tile {
 // Where the inner loops are in a list of cache lines. They ask for a line or two at each turn: a burst would fill the
 // processor's miss buffers and stall the arithmetic.
 struct Prefetches {
-  const uintptr_t* next = nullptr;
-  const uintptr_t* end = nullptr;
+  const char* const* next = nullptr;
+  const char* const* end = nullptr;
 
   template <int kLines>
   ATTNKIT_INLINE void issue() {
     if (next >= end) return;
     ATTNKIT_UNROLL
-    for (int i = 0; i < kLines; ++i) prefetch(bits_as<const void*>(next[i]));
+    for (int i = 0; i < kLines; ++i) prefetch(next[i]);
     next += kLines;
   }
 
@@ -103,52 +139,57 @@ class LineList {
 
  private:
   static constexpr int kCapacity = 4096;
-  static constexpr int kPerStore = kVectorBytes / 8;
-  using Addresses = uint64_t __attribute__((vector_size(kVectorBytes)));
 
   struct Axis {
     int extent;
     int64_t stride;
+
+    // An axis whose stride is the span so far only makes the span longer.
+    ATTNKIT_INLINE void join(int64_t& span_bytes) {
+      if (stride != span_bytes) return;
+      span_bytes *= extent;
+      *this = {1, 0};
+    }
   };
 
   static int64_t size_of_scale(const RowPart& part) { return part.scales.dtype == DType::kUInt8 ? 1 : 4; }
 
-  void add_rows(const View& view, const Tile& tile, Range heads, int strips, int64_t strip_bytes) {
-    for (int key = 0, slots = 0; key < tile.count; key += slots) {
-      const Slot slot = tile.slots[key];
-      const auto follows = [&](Slot other) { return other.page == slot.page && other.offset == slot.offset + slots; };
-      for (slots = 1; key + slots < tile.count && follows(tile.slots[key + slots]);) ++slots;
-
-      // An axis whose stride is the span so far only makes the span longer.
-      Axis axes[3] = {{slots, view.stride[1]}, {heads.size(), view.stride[2]}, {strips, view.stride[3]}};
+  void add_rows(const View& stored, const Tile& tile, Range heads, int strips, int64_t strip_bytes) {
+    const View view = stored;
+    const Steps steps(kCacheLine);
+    int count = count_;
+    for (int stretch = 0; stretch < tile.stretches; ++stretch) {
+      const int key = tile.stretch_starts[stretch];
+      Axis by_slot{tile.stretch_starts[stretch + 1] - key, view.stride[1]};
+      Axis by_head{heads.size(), view.stride[2]};
+      Axis by_strip{strips, view.stride[3]};
       int64_t bytes = strip_bytes;
-      for (const int index : {1, 0, 2, 1}) {
-        Axis& axis = axes[index];
-        if (axis.stride != bytes) continue;
-        bytes *= axis.extent;
-        axis.extent = 1;
-      }
-      const char* origin = view.at(slot.page, slot.offset, heads.begin);
-      for (int i = 0; i < axes[1].extent; ++i) {
-        for (int j = 0; j < axes[2].extent; ++j) {
-          const char* line = origin + i * axes[1].stride + j * axes[2].stride;
-          for (int k = 0; k < axes[0].extent; ++k) add_span(bits_as<uintptr_t>(line + k * axes[0].stride), bytes);
+      by_head.join(bytes);
+      by_slot.join(bytes);
+      by_strip.join(bytes);
+      by_head.join(bytes);
+
+      const char* origin = view.at(tile.slots[key].page, tile.slots[key].offset, heads.begin);
+      const bool aligned =
+          (bits_as<int64_t>(origin) | by_slot.stride | by_head.stride | by_strip.stride) % kCacheLine == 0;
+      const int64_t lines = ceil_div(bytes, int{kCacheLine}) + (aligned ? 0 : 1);
+      if (count + lines * by_head.extent * by_strip.extent * by_slot.extent > kCapacity) break;
+      for (int head = 0; head < by_head.extent; ++head) {
+        for (int strip = 0; strip < by_strip.extent; ++strip) {
+          const char* span = origin + head * by_head.stride + strip * by_strip.stride;
+          for (int slot = 0; slot < by_slot.extent; ++slot, span += by_slot.stride) {
+            const auto touched =
+                static_cast<int>(aligned ? lines : ceil_div(bits_as<uint64_t>(span) % kCacheLine + bytes, kCacheLine));
+            steps.write(lines_ + count, span, touched);
+            count += touched;
+          }
         }
       }
     }
+    count_ = count;
   }
 
-  ATTNKIT_INLINE void add_span(uintptr_t begin, int64_t bytes) {
-    const auto spanned = static_cast<int64_t>(ceil_div(begin % kCacheLine + bytes, kCacheLine));
-    const int end = static_cast<int>(min_of<int64_t>(count_ + spanned, kCapacity));
-    Addresses addresses;
-    for (int i = 0; i < kPerStore; ++i) addresses[i] = i * kCacheLine;
-    addresses += begin;
-    for (int i = count_; i < end; i += kPerStore, addresses += kPerStore * kCacheLine) store_as(lines_ + i, addresses);
-    count_ = end;
-  }
-
-  uintptr_t lines_[kCapacity + 16];  // stores and prefetches may overshoot
+  const char* lines_[kCapacity + 16];  // stores and prefetches may overshoot
   int count_ = 0;
 };
 

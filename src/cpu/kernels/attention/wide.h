@@ -23,75 +23,67 @@ ATTNKIT_INLINE int stride_for(int rows) { return round_up(rows, rows <= kPanel *
 template <Operands kOperands>
 constexpr int kKeyPitch = kOperands == Operands::kFloats ? kRunWidth : kRunWidth / 2;
 
-// Calls body(vectors), with a constant for a whole run so that the loop over it unrolls.
-template <class Body>
-ATTNKIT_INLINE void with_vectors(const Codes& codes, Body body) {
-  codes.width == kRunWidth ? body(kRunWidth / kLanes) : body(codes.width / kLanes);
-}
-
-// [key][channel] as floats, with key_scales applied if kScales says so.
-template <DType kType, Scales kScales>
-void stage_floats(const Codes& codes, int count, float* __restrict staged) {
-  with_vectors(
-      codes, [&](int vectors) __attribute__((always_inline)) {
-        for (int key = 0; key < count; ++key) {
-          const char* row = codes.row(key);
-          for (int v = 0; v < vectors; ++v) {
-            Floats channels = codes.scaled<kType, kScales == Scales::kPerChannel>(row + codes.vector_offsets[v], v);
-            if constexpr (kScales == Scales::kPerKey) channels *= codes.key_scales[key];
-            store(staged + key * kRunWidth + v * kLanes, channels);
-          }
-        }
-      });
-}
-
-// [key][channel] as bfloat16, which holds any of these codes exactly.
-template <DType kType>
-void stage_key_pairs(const Codes& codes, int count, float* __restrict staged) {
-  with_vectors(
-      codes, [&](int vectors) __attribute__((always_inline)) {
-        for (int key = 0; key < count; ++key) {
-          const char* row = codes.row(key);
-          for (int v = 0; v < vectors; ++v) {
-            const char* from = row + codes.vector_offsets[v];
-            float* to = staged + (key * kRunWidth + v * kLanes) / 2;
-            if constexpr (kType == DType::kBFloat16) {
-              memcpy(to, from, kVectorBytes / 2);
-            } else {
-              store_exact_bfloat16(to, load<kType>(from));
-            }
-          }
-        }
-      });
-}
-
-inline void stage_key_shorts(const Codes& codes, int count, float* __restrict staged) {
-  for (int key = 0; key < count; ++key) {
-    for (int v = 0; v < codes.width / kLanes; v += 2) {
-      const Words shorts = load_int8_as_shorts(codes.row(key) + codes.vector_offsets[v]);
-      store_as(staged + (key * kRunWidth + v * kLanes) / 2, shorts);
+// Calls stage(key, its place, the channel) for each twin of every other key, a cache line of bfloat16 at a time. Past
+// the end of the run, its last twin stands in.
+template <class Reader, class Stage>
+ATTNKIT_INLINE void for_each_twin(const Codes& codes, int count, Stage stage) {
+  constexpr int kTwins = int{kCacheLine} / 2 / kTwin;
+  const int twins = codes.twins();
+  for (int first = 0; first < twins; first += kTwins) {
+    Place places[kTwins];
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kTwins; ++i) places[i] = Reader::place(codes, min_of(first + i, twins - 1));
+    const char* const* rows = codes.rows;
+    for (int64_t key = 0; key < count; key += 2) {
+      const char* both[2] = {rows[key], rows[key + 1]};
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kTwins; ++i) stage(key, both, places[i], (first + i) * kTwin);
     }
   }
 }
 
-// [key / 2][channel], each lane holding a channel of two keys.
-template <DType kType, Scales kScales>
-void stage_value_pairs(const Codes& codes, int count, float* __restrict staged) {
-  with_vectors(
-      codes, [&](int vectors) __attribute__((always_inline)) {
-        for (int key = 0; key < count; key += 2) {
-          for (int v = 0; v < vectors; ++v) {
-            const auto at = [&](int k) { return codes.row(k) + codes.vector_offsets[v]; };
-            const auto value = [&](int k) {
-              const Floats channels = codes.scaled<kType, kScales == Scales::kPerChannel>(at(k), v);
-              return kScales == Scales::kPerKey ? channels * codes.key_scales[k] : channels;
-            };
-            store_as(staged + key / 2 * kRunWidth + v * kLanes, kType == DType::kBFloat16
-                                                                    ? load_pairs(at(key), at(key + 1))
-                                                                    : round_to_pairs(value(key), value(key + 1)));
-          }
-        }
-      });
+// [key][channel]
+template <class Reader, Operands kOperands>
+void stage_keys(const Codes& codes, int count, float* staged) {
+  constexpr int kPitch = kKeyPitch<kOperands>;
+  for_each_twin<Reader>(codes, count, [&](int64_t key, const char* const* rows, const Place& at, int channel) {
+    ATTNKIT_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const Twin twin = read_keys<Reader, kOperands>(rows[i], at);
+      float* to = staged + (key + i) * kPitch + channel / (kRunWidth / kPitch);
+      store(to, twin.half[0]);
+      if constexpr (kOperands == Operands::kFloats) store(to + kLanes, twin.half[1]);
+    }
+  });
+}
+
+// [key][channel] as floats, or [key / 2][channel] with a channel of two keys in each lane.
+template <class Reader, Operands kOperands>
+void stage_values(const Codes& codes, int count, float* staged) {
+  for_each_twin<Reader>(codes, count, [&](int64_t key, const char* const* rows, const Place& at, int channel) {
+    float* to = staged + (kOperands == Operands::kPairs ? key / 2 : key) * kRunWidth + channel;
+    if constexpr (kOperands == Operands::kPairs && Reader::kSplit) {
+      const Words low = in_register(Reader::pairs(rows[0], at));
+      const Words high = in_register(Reader::pairs(rows[1], at));
+      store_as(to, (low & 0xFFFF) | high << 16);
+      store_as(to + kLanes, low >> 16 | (high & 0xFFFF0000));
+      return;
+    }
+    Twin twins[2] = {Reader::floats(rows[0], at), Reader::floats(rows[1], at)};
+    ATTNKIT_UNROLL
+    for (int half = 0; half < 2; ++half, to += kLanes) {
+      if constexpr (Reader::kScales == Scales::kPerKey) {
+        twins[0].half[half] *= codes.key_scales[key];
+        twins[1].half[half] *= codes.key_scales[key + 1];
+      }
+      if constexpr (kOperands == Operands::kPairs) {
+        store_as(to, round_to_pairs(twins[0].half[half], twins[1].half[half]));
+      } else {
+        store(to, twins[0].half[half]);
+        store(to + kRunWidth, twins[1].half[half]);
+      }
+    }
+  });
 }
 
 // ---- The matrix product
@@ -133,7 +125,7 @@ template <Operands kOperands, int kVectors>
 void score_panels(const ScoreStep& step, const float* staged, Prefetches& pending) {
   constexpr int kKeys = keys_at_once(kVectors);
   constexpr int kPitch = kKeyPitch<kOperands>;
-  const int depth = step.keys.width * kPitch / kRunWidth;
+  const int depth = step.keys.twins() * kTwin * kPitch / kRunWidth;
   const int64_t stride = step.stride;
   const bool first_run = step.first;
   const bool scaled = step.keys.scales == Scales::kPerKey;
@@ -170,22 +162,10 @@ void score_staged(const ScoreStep& step, const float* staged, Prefetches& pendin
 inline void score(Operands operands, const ScoreStep& step, float* staged, Prefetches& pending) {
   const Codes& keys = step.keys;
   const int count = round_up(step.count, keys_at_once(min_of(step.stride / kLanes, kPanel)));
-  if (operands == Operands::kShorts) {
-    stage_key_shorts(keys, count, staged);
-    return score_staged<Operands::kShorts>(step, staged, pending);
-  }
-  if constexpr (kHasPairDot) {
-    if (operands == Operands::kPairs) {
-      with_type(keys.type, [&]<DType kType>() {
-        if constexpr (kType == DType::kBFloat16 || kSizeOf<kType> == 1) stage_key_pairs<kType>(keys, count, staged);
-      });
-      return score_staged<Operands::kPairs>(step, staged, pending);
-    }
-  }
-  with_format(keys.type, keys.scales, [&]<DType kType, Scales kScales>() {
-    stage_floats<kType, kScales == Scales::kPerKey ? Scales::kNone : kScales>(keys, count, staged);
+  with_key_reader(keys, operands, [&]<class Reader, Operands kOperands>() {
+    stage_keys<Reader, kOperands>(keys, count, staged);
+    score_staged<kOperands>(step, staged, pending);
   });
-  score_staged<Operands::kFloats>(step, staged, pending);
 }
 
 // ---- Values
@@ -216,16 +196,8 @@ void weigh(const ValueStep& step, float* staged, Prefetches& pending) {
   const Codes& values = step.values;
   const int count = round_up(step.count, kUnroll * kKeysPerLane);
   const int depth = count / kKeysPerLane;
-  with_format(values.type, values.scales, [&]<DType kType, Scales kScales>() {
-    if constexpr (kOperands == Operands::kPairs) {
-      stage_value_pairs<kType, kScales>(values, count, staged);
-    } else {
-      stage_floats<kType, kScales>(values, count, staged);
-    }
-  });
-  // Panels are two or four vectors. Leftovers in an odd one could be subnormal, and so slow.
-  const int width = round_up(values.width, 2 * kLanes);
-  for (int k = 0; width > values.width && k < depth; ++k) store(staged + k * kRunWidth + values.width, Floats{});
+  with_reader(values, [&]<class Reader>(Reader) { stage_values<Reader, kOperands>(values, count, staged); });
+  const int width = values.twins() * kTwin;
   int channel = 0;
   for (; channel + kPanel * kLanes <= width; channel += kPanel * kLanes) {
     weigh_panel<kOperands, kPanel>(step, channel, staged, depth, pending);

@@ -2,7 +2,7 @@
 // the cache's layout and format.
 #pragma once
 
-#include "cpu/kernels/attention/tile.h"
+#include "cpu/kernels/attention/codes.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -15,14 +15,15 @@ enum class Operands : uint8_t {
   kShorts,  // two int16
 };
 
-enum class Scales : uint8_t { kNone, kPerKey, kPerChannel };
-
 struct Run {
   int first = 0;
   int width = 0;
   // Whether vectors can be loaded straight from the cache: the run is whole vectors of one part, none of which crosses
   // a strip. If not, as at the end of an odd width, decode_part makes fp32 rows of it.
   bool direct = false;
+  bool adjacent = false;  // the same holds for twins
+  // A twin of bfloat16 widens most cheaply into its even and its odd channels. Queries and sums then follow that order.
+  bool split = false;
   Part part = kMain;
   int part_first = 0;
   Scales scales = Scales::kNone;
@@ -36,43 +37,6 @@ struct Runs {
   ATTNKIT_INLINE const Run* begin() const { return runs; }
   ATTNKIT_INLINE const Run* end() const { return runs + count; }
 };
-
-// A run of a tile, for one KV head. Channel c of key k is its code times key_scales[k], or else times
-// channel_scales[c] plus channel_biases[c].
-struct Codes {
-  const char* const* rows;
-  int64_t head_offset;
-  const int64_t* vector_offsets;
-  DType type;
-  int width;  // whole vectors
-  Scales scales;
-  float key_scales[kMaxTile + kLanes];
-  float channel_scales[kMaxWidth];
-  float channel_biases[kMaxWidth];
-
-  ATTNKIT_INLINE const char* row(int key) const { return rows[key] + head_offset; }
-
-  // Vector i of a row, with the scales of its channels if kPerChannel.
-  template <DType kType, bool kPerChannel>
-  ATTNKIT_INLINE Floats scaled(const char* at, int i) const {
-    const Floats codes = load<kType>(at);
-    return kPerChannel ? multiply_add(codes, load(channel_scales + i * kLanes), load(channel_biases + i * kLanes))
-                       : codes;
-  }
-};
-
-// Returns visit.template operator()<type, scales>(). Only one-byte codes have scales.
-template <class Visitor>
-ATTNKIT_INLINE void with_format(DType type, Scales scales, Visitor visit) {
-  with_type(type, [&]<DType kType>() {
-    if constexpr (kSizeOf<kType> == 1) {
-      if (scales == Scales::kPerChannel) return visit.template operator()<kType, Scales::kPerChannel>();
-      visit.template operator()<kType, Scales::kPerKey>();
-    } else {
-      visit.template operator()<kType, Scales::kNone>();
-    }
-  });
-}
 
 class Loader {
  public:
@@ -90,12 +54,14 @@ class Loader {
       const Operands operands = choose_operands(run);
       for (Runs& runs : keys_) runs.runs[run].operands = operands;
     }
+    choose_order(keys_);
+    choose_order(values_);
     for (int i = 0; i < problem.stream_count; ++i) long_keys_[i] = join(problem.streams[i], keys_[i]);
     for (int key = 0; key < kMaxTile; ++key) decoded_rows_[key] = reinterpret_cast<const char*>(decoded_[key]);
     for (int v = 0; v < kRunWidth / kLanes; ++v) decoded_offsets_[v] = int64_t{v} * kVectorBytes;
   }
 
-  // Run i is the same channels, with the same operands, in both streams.
+  // Run i is the same channels, with the same operands and order, in both streams.
   const Runs& keys(int stream) const { return keys_[stream]; }
   const Runs& values(int stream) const { return values_[stream]; }
   // The keys again, in runs as long as their format allows.
@@ -109,7 +75,9 @@ class Loader {
     codes_.head_offset = head * part.codes.stride[2];
     codes_.vector_offsets = offsets_[tile.stream][run.part] + run.part_first / kLanes;
     codes_.type = part.codes.dtype;
-    codes_.width = run.width;
+    codes_.vectors = run.width / kLanes;
+    codes_.adjacent = run.adjacent;
+    codes_.split = run.split;
     codes_.scales = run.scales;
     if (run.scales == Scales::kPerKey) find_key_scales(tile, part, head, run.part_first);
     if (run.scales == Scales::kPerChannel) find_channel_scales(part, head, run);
@@ -129,7 +97,9 @@ class Loader {
       if (part.scaling != Scaling::kNone) {
         run.scales = part.offsets || part.group_shift == 0 ? Scales::kPerChannel : Scales::kPerKey;
       }
-      run.direct = run.part_first + run.width <= part.width && in_vectors(part, run, kLanes);
+      run.adjacent = in_vectors(part, run, kTwin);
+      run.direct = run.part_first + run.width <= part.width &&
+                   (part.element_size == 1 ? run.adjacent : in_vectors(part, run, kLanes));
     }
     return runs;
   }
@@ -142,14 +112,23 @@ class Loader {
   Operands choose_operands(int index) const {
     const Run& channels = keys_[0].runs[index];
     const bool int8_queries = problem_.q.dtype == DType::kInt8 && channels.first < problem_.q_width;
-    bool shorts = int8_queries;
-    bool pairs = kHasPairDot && !int8_queries && problem_.compute_type == DType::kBFloat16;
     for (int i = 0; i < problem_.stream_count; ++i) {
       const Run& run = keys_[i].runs[index];
       if (!run.direct || run.scales == Scales::kPerChannel) return Operands::kFloats;
-      shorts = shorts && in_vectors(problem_.streams[i].keys.main, run, 2 * kLanes);
     }
-    return shorts ? Operands::kShorts : pairs ? Operands::kPairs : Operands::kFloats;
+    if (int8_queries) return Operands::kShorts;
+    return kHasPairDot && problem_.compute_type == DType::kBFloat16 ? Operands::kPairs : Operands::kFloats;
+  }
+
+  void choose_order(Runs (&streams)[2]) const {
+    for (int index = 0; index < streams[0].count; ++index) {
+      bool split = true;
+      for (int i = 0; i < problem_.stream_count; ++i) {
+        const Run& run = streams[i].runs[index];
+        split = split && run.direct && part_of(problem_.streams[i], run.part).codes.dtype == DType::kBFloat16;
+      }
+      for (Runs& runs : streams) runs.runs[index].split = split;
+    }
   }
 
   static Runs join(const Stream& stream, const Runs& runs) {
@@ -158,7 +137,9 @@ class Loader {
       Run& last = joined.runs[max_of(joined.count - 1, 0)];
       const int shift = part_of(stream, run.part).group_shift;
       const bool one_scale = run.scales != Scales::kPerKey || last.part_first >> shift == run.part_first >> shift;
-      if (last.direct && run.direct && last.part == run.part && last.operands == run.operands && one_scale) {
+      const bool alike = last.operands == run.operands && last.split == run.split;
+      if (last.direct && run.direct && last.part == run.part && alike && one_scale) {
+        last.adjacent = last.adjacent && run.adjacent;
         last.width += run.width;
       } else {
         joined.runs[joined.count++] = run;
@@ -169,13 +150,14 @@ class Loader {
 
   void find_key_scales(const Tile& tile, const RowPart& part, int head, int channel) {
     const int keys = tile.padded_count();
+    const float unit = code_unit(part.codes.dtype);
     if (!scales_by_slot(part)) {
-      const Floats scale = splat(part.scale({0, 0}, head, channel));
+      const Floats scale = splat(unit * part.scale({0, 0}, head, channel));
       for (int key = 0; key < keys; key += kLanes) store(codes_.key_scales + key, scale);
       return;
     }
     const RowPart local = part;  // a copy cannot alias the stores, so its fields stay in registers
-    for (int key = 0; key < keys; ++key) codes_.key_scales[key] = local.scale(tile.slots[key], head, channel);
+    for (int key = 0; key < keys; ++key) codes_.key_scales[key] = unit * local.scale(tile.slots[key], head, channel);
   }
 
   void find_channel_scales(const RowPart& part, int head, const Run& run) {
@@ -192,6 +174,7 @@ class Loader {
     }
     for (int c = 0; c < run.width; c += kLanes) {
       store(biases + c, part.offsets ? load(biases + c) * load(scales + c) : Floats{});
+      store(scales + c, load(scales + c) * code_unit(part.codes.dtype));
     }
   }
 
@@ -199,10 +182,10 @@ class Loader {
     const Stream& stream = problem_.streams[tile.stream];
     const RowPart& part = part_of(stream, run.part);
     const int within = min_of(run.width, part.width - run.part_first);
-    codes_.width = round_up(run.width, kLanes);
+    codes_.vectors = ceil_div(run.width, kLanes);
     for (int key = 0; key < tile.padded_count(); ++key) {
       float* row = decoded_[key];
-      store(row + codes_.width - kLanes, Floats{});
+      store(row + (codes_.vectors - 1) * kLanes, Floats{});
       decode_part(part, tile.slots[key], head, run.part_first, within, row);
       if (within < run.width) decode_part(stream.keys.rope, tile.slots[key], head, 0, run.width - within, row + within);
     }
@@ -211,6 +194,7 @@ class Loader {
     codes_.vector_offsets = decoded_offsets_;
     codes_.type = DType::kFloat32;
     codes_.scales = Scales::kNone;
+    codes_.split = false;
     return codes_;
   }
 
