@@ -64,16 +64,28 @@ void write(const CacheWriteProblem& problem, int token) {
   }
 }
 
-void read(const CacheReadProblem& problem, int token) {
-  const int width = problem.cache.width();
+void read_part(const RowPart& part, Slot slot, int head, const View& out, char* to) {
+  const bool same_type = out.dtype == part.codes.dtype && out.stride[2] == part.element_size;
+  if (slot && same_type && part.contiguous()) {
+    memcpy(to, part.row(slot, head), static_cast<size_t>(part.width) * part.element_size);
+    return;
+  }
   float floats[kMaxRowWidth];
+  if (slot) {
+    decode_part(part, slot, head, floats);
+  } else {
+    memset(floats, 0, part.width * sizeof(float));
+  }
+  store_floats(to, out.dtype, out.stride[2], part.width, floats);
+}
+
+void read(const CacheReadProblem& problem, int token) {
+  const CacheRows& cache = problem.cache;
+  const View& out = problem.out;
   for (int head = 0; head < problem.heads; ++head) {
-    if (const Slot slot = problem.cache.slot(problem.slots.integer(token, head))) {
-      decode_row(problem.cache, slot, head, floats);
-    } else {
-      memset(floats, 0, width * sizeof(float));
-    }
-    store_floats(problem.out.at(token, head), problem.out.dtype, problem.out.stride[2], width, floats);
+    const Slot slot = cache.slot(problem.slots.integer(token, head));
+    read_part(cache.main, slot, head, out, out.at(token, head));
+    if (cache.rope.width != 0) read_part(cache.rope, slot, head, out, out.at(token, head, cache.main.width));
   }
 }
 

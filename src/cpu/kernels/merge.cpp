@@ -15,8 +15,8 @@ struct Shares {
   float weights[kMaxMergeParts];
 };
 
-// Returns the row's LSE.
-float share_out(const MergeProblem& problem, int request, int token, int head, Shares& shares) {
+// Also stores the row's LSE.
+void share_out(const MergeProblem& problem, int request, int token, int head, Shares& shares) {
   float largest = -kInfinity;
   for (int part = 0; part < problem.parts; ++part) {
     const float lse = problem.part_lse(part, request, token, head);
@@ -27,18 +27,40 @@ float share_out(const MergeProblem& problem, int request, int token, int head, S
   }
   float sum = 0;
   for (int i = 0; i < shares.count; ++i) {
-    shares.weights[i] = expf(shares.weights[i] - largest);
+    shares.weights[i] = shares.weights[i] == largest ? 1 : expf(shares.weights[i] - largest);
     sum += shares.weights[i];
   }
   for (int i = 0; i < shares.count; ++i) shares.weights[i] /= sum;
-  return shares.count == 0 ? -kInfinity : largest + logf(sum);
+  if (problem.lse) *problem.lse.at<float>(request, token, head) = shares.count == 0 ? -kInfinity : largest + logf(sum);
+}
+
+// The usual case, in registers: every part has out's type and adjacent channels. Returns how many channels it did.
+template <DType kType>
+int sum_alike(const MergeProblem& problem, const Shares& shares, int request, int token, int head) {
+  const auto alike = [](const View& view) { return view.dtype == kType && view.stride[3] == kSizeOf<kType>; };
+  if (!alike(problem.out)) return 0;
+  const char* rows[kMaxMergeParts];
+  for (int i = 0; i < shares.count; ++i) {
+    const View& part = problem.outs[shares.parts[i]];
+    if (!alike(part)) return 0;
+    rows[i] = part.at(request, token, head);
+  }
+  char* out = problem.out.at(request, token, head);
+  const int channels = problem.width / kLanes * kLanes;
+  for (int64_t at = 0; at < int64_t{channels} * kSizeOf<kType>; at += int64_t{kLanes} * kSizeOf<kType>) {
+    Floats sum{};
+    for (int i = 0; i < shares.count; ++i) sum = multiply_add(load<kType>(rows[i] + at), splat(shares.weights[i]), sum);
+    store<kType>(out + at, sum);
+  }
+  return channels;
 }
 
 void merge_row(const MergeProblem& problem, int request, int token, int head) {
   Shares shares;
-  const float lse = share_out(problem, request, token, head, shares);
-  if (problem.lse) *problem.lse.at<float>(request, token, head) = lse;
-  for (int c = 0; c < problem.width; c += kBatch) {
+  share_out(problem, request, token, head, shares);
+  const int done = with_type(problem.out.dtype,
+                             [&]<DType kType>() { return sum_alike<kType>(problem, shares, request, token, head); });
+  for (int c = done; c < problem.width; c += kBatch) {
     const int batch = min_of(problem.width - c, kBatch);
     float sums[kBatch];
     float values[kBatch];
