@@ -1,6 +1,6 @@
 """What the translators share: errors under the caller's names, and the little array arithmetic that they do.
 
-The arithmetic sticks to what torch and NumPy spell alike, and none of it waits for a GPU.
+The arithmetic sticks to what torch and NumPy spell alike, and only `to_numpy` waits for a GPU.
 """
 
 import math
@@ -80,7 +80,7 @@ def checks_values(array: Array, context: Context | None) -> bool:
 
 
 def to_numpy(array: Array) -> Any:
-    """The one function here that waits for a GPU."""
+    """Waits for the GPU if the array is on one."""
     return array.cpu().numpy() if torch_of(array) else np.asarray(array)
 
 
@@ -89,7 +89,7 @@ def beside(like: Array, array: Array) -> Array:
     if torch := torch_of(like):
         tensor = array if torch_of(array) else torch.tensor(array)
         return tensor.to(like.device, non_blocking=not on_host(like))
-    return array
+    return to_numpy(array)
 
 
 def arange(like: Array, count: int) -> Array:

@@ -152,6 +152,9 @@ def compact(
     Lengths on the host are checked and then sent to the device. Lengths on a GPU stay there.
     """
     lengths = integers("context_lens", context_lens, "[batch]", None)
+    plain_decode = heads is None and q_lens is None and run_status is None
+    if plain_decode and on_host(lengths) and len(lengths) == len(q) and to_numpy(lengths).min(initial=1) > 0:
+        return Sequences(beside(q, lengths), None, len(q))
     batch, rest = divmod(len(lengths), heads or 1)
     if rest:
         raise BadArgumentError("context_lens", f"has {len(lengths)} entries, expected {heads} for each sequence")
