@@ -15,6 +15,8 @@ target_include_directories(attnkit_internal INTERFACE include src)
 target_compile_features(attnkit_internal INTERFACE cxx_std_20)
 target_compile_options(attnkit_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fno-math-errno>)
+# A parent project that chose no build type would otherwise get unoptimised kernels without a word.
+target_compile_options(attnkit_internal INTERFACE $<$<CONFIG:>:-O3>)
 
 file(GLOB operator_sources CONFIGURE_DEPENDS src/ops/*.cpp)
 add_library(attnkit STATIC ${operator_sources})
@@ -29,4 +31,12 @@ include(cmake/Cuda.cmake)
 
 if(ATTNKIT_PYTHON)
   include(cmake/Python.cmake)
+endif()
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Install.cmake)
+endif()
+if(ATTNKIT_TESTS)
+  enable_testing()
+  add_subdirectory(examples/cpp)
+  add_subdirectory(tests/cpp)
 endif()

@@ -39,7 +39,7 @@ class Workload:
     outputs: Sequence[Array]
     """Contiguous arrays that the calls fill. The runner spoils them before each check."""
     check: Callable[..., float]
-    """Takes the outputs, and returns their worst error as a multiple of its tolerance."""
+    """Takes the outputs, and returns their worst error as a multiple of its tolerance, or raises."""
     bytes: int = 0
     """The least that must be read and written."""
     flops: int = 0

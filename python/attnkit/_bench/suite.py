@@ -6,12 +6,13 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from . import attention, sparse_attention, sparse_inputs
+from . import attention, caches, sparse_attention, sparse_inputs
 from .case import Case
 
 FAMILIES: tuple[Any, ...] = (
     attention,
     sparse_attention,
+    caches,
     sparse_inputs,
 )
 

@@ -1,0 +1,63 @@
+# Everything is built in build/local and installed into .venv.
+#
+#   make bench      build, then time a few checked cases on the best device (ARGS="..." replaces --quick)
+#   make test       install what the tests need, then run them on the CPU, and on a GPU if there is one
+#   make test-gpu   the whole suite on the GPU; fails without one
+#   make lint       formatters, linters and the type checker (needs clang-format and clang-tidy)
+#
+# CUDA=OFF leaves out the CUDA back end, which is built if nvcc is found. CUDAARCHS="80;90a" picks its architectures.
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build/local
+CUDA ?= AUTO
+ARGS ?= --quick
+
+BIN := $(abspath $(VENV))/bin
+# Not an export, which make itself ignores when it looks for a command.
+RUN := PATH="$(BIN):$$PATH"
+INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
+HAS_GPU := $(RUN) python -c 'import attnkit, sys; sys.exit(len(attnkit.devices()) == 1)'
+GPU_SUITE := $(RUN) python -m pytest --device cuda
+DEFINES := -Ccmake.define.ATTNKIT_CUDA=$(CUDA) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	$(if $(CUDAARCHS),-Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)")
+
+.PHONY: bench test test-gpu lint build cpp-tests clean
+.NOTPARALLEL:
+
+bench: build
+	$(RUN) attnkit bench $(ARGS)
+
+test: EXTRAS = [test]
+test: cpp-tests
+	$(RUN) ctest --test-dir $(BUILD) --output-on-failure
+	$(RUN) python -m pytest
+	@if $(HAS_GPU); then $(GPU_SUITE); else echo "There is no GPU, so the CUDA kernels were not run."; fi
+
+test-gpu: EXTRAS = [test]
+test-gpu: build
+	$(GPU_SUITE)
+
+lint: EXTRAS = [test,lint]
+lint: cpp-tests
+	$(RUN) .ci/lint $(BUILD)
+
+build: $(VENV)/build-tools
+	@echo "Building attnkit. The first time takes some minutes."
+	$(INSTALL) --no-build-isolation -Cbuild-dir=$(BUILD) $(DEFINES) '.$(EXTRAS)'
+
+cpp-tests: build
+	$(RUN) cmake -S . -B $(BUILD) -DATTNKIT_TESTS=ON --log-level=WARNING
+	$(RUN) cmake --build $(BUILD)
+
+# They stay in the environment, so that a second build compiles only what has changed.
+$(VENV)/build-tools:
+	@$(PYTHON) -c 'import sys; sys.exit("attnkit needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=23.1' scikit-build-core nanobind
+	cmake --version 2>/dev/null | grep -Eq 'version (3\.(2[5-9]|[3-9][0-9])|[4-9])' || $(INSTALL) cmake
+	command -v ninja >/dev/null || $(INSTALL) ninja
+	touch $@
+
+clean:
+	rm -rf $(BUILD)
