@@ -3,24 +3,9 @@
 #include <attnkit/merge.h>
 #include <attnkit/sparse_mla.h>
 
-#include <atomic>
-#include <cstdlib>
 #include <numeric>
 
 #include "support.h"
-
-namespace {
-std::atomic<int> allocations;
-}
-
-// Counts, for the test that a call with a workspace allocates nothing.
-void* operator new(size_t bytes) {
-  ++allocations;
-  if (void* memory = std::malloc(bytes ? bytes : 1)) return memory;
-  throw std::bad_alloc();
-}
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
 
 namespace attnkit::test {
 namespace {
@@ -140,11 +125,11 @@ TEST_P(Attention, SparseMlaSkipsWhatAQueryCannotSee) {
 
 TEST_P(Attention, PartsMergeIntoTheWhole) {
   const PagedCall call(DType::kFloat32, 1, 3, 1, 40, 21);
-  const Array cut = Array::ints({1000, 0, 0});
+  const Array cut = Array::ints({1000, 0, 0}), start = Array::ints({0, 0, 0});
   std::vector<Array> arrays;
   for (const bool first : {true, false}) {
     const Array out(DType::kFloat32, {kRequests, 1, 3, 21}), lse(DType::kFloat32, {kRequests, 1, 3});
-    const AttentionOptions options{.kv_starts = first ? Tensor{} : cut, .scale = kScale, .lse = lse};
+    const AttentionOptions options{.kv_starts = first ? start : cut, .scale = kScale, .lse = lse};
     paged_attention(call.q, call.k, call.v, call.table, first ? cut : call.lens, out, options, context());
     arrays.insert(arrays.end(), {out, lse});
   }
@@ -177,12 +162,12 @@ TEST_P(Attention, PlanWorkspaceAndExecutorKeepTheBitsAndAllocateNothing) {
   call.options.plan = plan;
   own.workspace = workspace;
 
-  const int before = allocations;
+  const int before = allocations();
   for (const Stage stage : {Stage::kPlan, Stage::kRun}) {
     own.stage = stage;
     call.run(own);
   }
-  EXPECT_EQ(allocations - before, 0);
+  EXPECT_EQ(allocations() - before, 0);
   EXPECT_GT(executor.most_workers, 1);
   EXPECT_TRUE(call.out.bytes() == expected);
 }

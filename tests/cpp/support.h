@@ -48,6 +48,9 @@ class Softmax {
   std::vector<Term> terms_;
 };
 
+// The calls of operator new so far, in any of its forms.
+int allocations();
+
 class OnKernelSet : public testing::TestWithParam<std::string> {
  protected:
   static Context context(Stage stage = Stage::kRun) { return {.stage = stage, .threads = 3, .kernel_set = GetParam()}; }

@@ -54,7 +54,9 @@ def _merge(device: Device, dtype: str) -> Workload:
 
     def check(*results: Array) -> float:
         limits = tolerance(dtype), tolerance("float32")
-        return max(map(row_error, map(to_host, results), reference.merge_attention(outs, lses), limits))
+        return max(
+            map(row_error, map(to_host, results), reference.merge_attention(outs, lses, return_lse=True), limits)
+        )
 
     return Workload(calls=[Call(merge_attention, outs, lses, out=out, lse=lse)], outputs=[out, lse], check=check)
 

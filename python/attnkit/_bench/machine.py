@@ -106,6 +106,17 @@ def _no_collection() -> Iterator[None]:
         gc.enable()
 
 
+@dataclass(frozen=True)
+class _Replay:
+    graph: Any
+    source: object  # owns the memory that the graph uses
+    result: Any = None
+
+    def __call__(self) -> Any:
+        self.graph.replay()
+        return self.result
+
+
 class Gpu(Machine):
     """Everything is timed on the default stream, which torch's graphs replay on too."""
 
@@ -160,7 +171,7 @@ class Gpu(Machine):
     def record(self, run: Callable[[int | None], None]) -> Run:
         with _no_collection():
             graph = _native.bench.Graph(run)
-        return lambda keep_alive=run: graph.replay()  # type: ignore[misc]
+        return _Replay(graph, run)
 
     def record_peer(self, run: Run) -> Run:
         import torch
@@ -176,12 +187,7 @@ class Gpu(Machine):
             finally:
                 graph.capture_end()
         torch.cuda.synchronize()
-
-        def replay(keep_alive: Run = run) -> Any:
-            graph.replay()
-            return result
-
-        return replay
+        return _Replay(graph, run, result)
 
     def seconds(self, run: Run) -> float:
         self._stopwatch.start()

@@ -51,7 +51,7 @@ class WrongResultError(Exception):
 
 
 def _explain(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
 
 
 def _judge(error: float, limit: float = 1) -> float:
@@ -76,7 +76,7 @@ class _BoundCalls:
             self.kernels.append(info.kernel)
             self._calls.append((call, kwargs, own))
 
-    def __call__(self, stream: int | None) -> None:
+    def __call__(self, stream: int | None = None) -> None:
         for call, kwargs, context in self._calls:
             call.operator(*call.args, **kwargs, context=replace(context, stream=stream) if stream else context)
 
@@ -97,7 +97,7 @@ def verify(device: Device, case: Case, kernel_sets: Sequence[str], threads: int)
             workload = workload or case.build(device, **case.shape)
             calls = _BoundCalls(device, workload.calls, Context(kernel_set=result.kernel_set, threads=threads))
             result.kernels = calls.kernels
-            result.error = _check(device, workload, lambda calls=calls: calls(None))  # type: ignore[misc]
+            result.error = _check(device, workload, calls)
         except Exception as error:
             result.failure = _explain(error)
     return results
@@ -154,7 +154,7 @@ def _enter_ours(
     def record(calls: Sequence[Call]) -> Run:
         bound = _BoundCalls(machine.device, calls, context)
         result.kernels = result.kernels or bound.kernels
-        bound(None)  # kernels load on first use, which a graph cannot capture
+        bound()  # kernels load on first use, which a graph cannot capture
         return machine.record(bound)
 
     def checked(workloads: list[Workload]) -> tuple[list[Run], float]:
