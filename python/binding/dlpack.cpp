@@ -5,6 +5,10 @@
 #include <stdexcept>
 #include <string>
 
+#ifdef ATTNKIT_EMULATOR
+#include "controls.h"
+#endif
+
 namespace attnkit::python {
 namespace {
 
@@ -37,6 +41,9 @@ Device to_device(nb::dlpack::device device) {
   switch (device.device_type) {
     case nb::device::cpu::value:
     case nb::device::cuda_host::value:
+#ifdef ATTNKIT_EMULATOR
+      if (emulator::host_is_gpu) return {DeviceType::kCuda, 0};
+#endif
       return {};
     case nb::device::cuda::value:
     case nb::device::cuda_managed::value:
