@@ -8,12 +8,14 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
-// A block of sums in registers.
-constexpr int kBlockVectors = 2;
-constexpr int kBlockKeys = kRegisters == 32 ? 12 : 6;
-constexpr int kBlockHeads = kBlockVectors * kLanes;
+// A block of dot products fills three quarters of the registers. A wide one, with more heads and fewer keys, needs the
+// fewest loads; a narrow one takes the heads that are left.
+constexpr int kBlockSums = kRegisters * 3 / 4;
+constexpr int kNarrow = 2;
+constexpr int kWide = kRegisters == 32 ? 4 : kNarrow;
 constexpr int kStepsPerPrefetch = 4;
-static_assert(kIndexTile % kBlockKeys == 0 && kIndexTile % kLanes == 0 && kIndexHeadBlock % kBlockHeads == 0);
+static_assert(kIndexTile % (kBlockSums / kNarrow) == 0 && kIndexTile % kLanes == 0);
+static_assert(kIndexHeadBlock % (kNarrow * kLanes) == 0);
 static_assert(kIndexChannelBlock % kLanes == 0 && kIndexChannelBlock % (2 * kStepsPerPrefetch) == 0);
 
 // ---- Selection
@@ -76,24 +78,30 @@ class Scorer {
         scratch_(scratch),
         channels_(round_up(problem.width, kIndexChannelBlock)),
         steps_(kPairs ? channels_ / 2 : channels_),
-        heads_(round_up(problem.heads, kBlockHeads)) {
+        heads_(round_up(problem.heads, kNarrow * kLanes)) {
     pack_query(problem, query);
   }
 
   // Scores past the tile's count are arbitrary.
   void score(const Tile& tile, Tile& next, float* scores) const {
-    const int keys = round_up(tile.count, kBlockKeys);
+    const int keys = round_up(tile.count, kBlockSums / kNarrow);
     for (int key = 0; key < tile.count; ++key) scores[key] = stage_key(tile.slots[key], staged(key));
     for (int key = tile.count; key < keys; ++key) memset(staged(key), 0, steps_ * sizeof(float));
     Floats sums[kIndexTile] = {};
-    for (int head = 0; head < heads_; head += kBlockHeads) {
-      for (int key = 0; key < keys; key += kBlockKeys) add_block(head, staged(key), next, sums + key);
+    for (int head = 0; head < heads_; head += kWide * kLanes) {
+      const bool wide = block_heads(head) == kWide * kLanes;
+      for (int key = 0; key < keys; key += wide ? kBlockSums / kWide : kBlockSums / kNarrow) {
+        wide ? add_block<kWide>(head, staged(key), next, sums + key)
+             : add_block<kNarrow>(head, staged(key), next, sums + key);
+      }
     }
     for (int key = 0; key < tile.count; key += kLanes) store(scores + key, sum_each(sums + key) * load(scores + key));
   }
 
  private:
   float* staged(int key) const { return scratch_.keys + int64_t{key} * kStagedKeyPitch; }
+
+  int block_heads(int first) const { return min_of(heads_ - first, kWide * kLanes); }
 
   // In place. The floats hold no more than a bfloat16 does.
   void narrow_to_pairs(float* row) const {
@@ -114,12 +122,13 @@ class Scorer {
         for (int c = width; c < channels_; ++c) staged(i)[c] = 0;
         if constexpr (kPairs) narrow_to_pairs(staged(i));
       }
-      float* to = scratch_.q + int64_t{head / kBlockHeads} * kBlockHeads * steps_ + head % kBlockHeads;
+      const int first = head - head % (kWide * kLanes);
+      float* to = scratch_.q + int64_t{first} * steps_ + head - first;
       for (int step = 0; step < steps_; step += kLanes) {
         Floats square[kLanes];
         for (int i = 0; i < kLanes; ++i) square[i] = load(staged(i) + step);
         transpose(square);
-        for (int i = 0; i < min_of(kLanes, steps_ - step); ++i, to += kBlockHeads) store(to, square[i]);
+        for (int i = 0; i < min_of(kLanes, steps_ - step); ++i, to += block_heads(first)) store(to, square[i]);
       }
     }
   }
@@ -158,31 +167,33 @@ class Scorer {
     if constexpr (kPairs) narrow_to_pairs(to);
   }
 
+  template <int kVectors>
   __attribute__((noinline)) void add_block(int head, const float* keys, Tile& next, Floats* sums) const {
-    Floats dots[kBlockKeys][kBlockVectors] = {};
+    constexpr int kKeys = kBlockSums / kVectors;
+    Floats dots[kKeys][kVectors] = {};
     const float* q = scratch_.q + int64_t{head} * steps_;
     for (const float* end = keys + steps_; keys < end;) {
       next.prefetch_key(part_);
-      ATTNKIT_UNROLL
-      for (int step = 0; step < kStepsPerPrefetch; ++step, ++keys, q += kBlockHeads) {
-        Floats heads[kBlockVectors];
+#pragma GCC unroll 4
+      for (int step = 0; step < kStepsPerPrefetch; ++step, ++keys, q += kVectors * kLanes) {
+        Floats heads[kVectors];
         ATTNKIT_UNROLL
-        for (int v = 0; v < kBlockVectors; ++v) heads[v] = load(q + v * kLanes);
+        for (int v = 0; v < kVectors; ++v) heads[v] = in_register(load(q + v * kLanes));
         ATTNKIT_UNROLL
-        for (int key = 0; key < kBlockKeys; ++key) {
-          const Words k = splat(load_as<uint32_t>(keys + key * kStagedKeyPitch));
+        for (int key = 0; key < kKeys; ++key) {
+          const Floats k = broadcast(keys + key * kStagedKeyPitch);
           ATTNKIT_UNROLL
-          for (int v = 0; v < kBlockVectors; ++v) {
-            dots[key][v] = kPairs ? dot_pairs(bits_as<Words>(heads[v]), k, dots[key][v])
-                                  : multiply_add(heads[v], bits_as<Floats>(k), dots[key][v]);
+          for (int v = 0; v < kVectors; ++v) {
+            dots[key][v] = kPairs ? dot_pairs(bits_as<Words>(heads[v]), bits_as<Words>(k), dots[key][v])
+                                  : multiply_add(heads[v], k, dots[key][v]);
           }
         }
       }
     }
     ATTNKIT_UNROLL
-    for (int key = 0; key < kBlockKeys; ++key) {
+    for (int key = 0; key < kKeys; ++key) {
       ATTNKIT_UNROLL
-      for (int v = 0; v < kBlockVectors; ++v) {
+      for (int v = 0; v < kVectors; ++v) {
         sums[key] = multiply_add(max(dots[key][v], Floats{}), load(scratch_.weights + head + v * kLanes), sums[key]);
       }
     }
