@@ -116,13 +116,12 @@ def test_groups_of_128_tokens(backend):
     ],
     ids=str,
 )
-def test_each_cache_format_gets_the_bytes_of_its_own_writer(backend, layer, relative, absolute):
+def test_each_cache_format_gets_the_bytes_that_its_writer_would_give(backend, layer, relative, absolute):
     requests = Requests(backend, [17, 8], **layer).prefill()
     requests.check(relative, absolute)
     plain = Requests(backend, [17, 8], **{k: v for k, v in layer.items() if k in ("width", "pairs", "hadamard")})
-    rows, slots = torch.from_numpy(plain.prefill().rows()).float(), requests.row_slots()
     written = Requests(backend, [17, 8], **layer).cache
-    attnkit.write_mla(rows.to(backend.device), None, written, slots.to(backend.device))
+    reference.write_mla(plain.prefill().rows(), None, written, requests.row_slots())
     assert torch.equal(bits(requests.cache.data), bits(written.data))
 
 
@@ -196,6 +195,23 @@ def test_65536_requests_of_one_token(backend):
     args = to_device((values, values, compressor, torch.zeros(2 * count, 1, 8), stream), backend.device)
     attnkit.compress_kv(*args, state_slots=2 * torch.randperm(count).to(backend.device), context=backend.context())
     assert_within("rows", args[-1].cache[:, 0], compressed_rows(to_floats(values), to_floats(values), compressor), 1e-5)
+
+
+def test_a_cuda_graph_follows_the_lengths(best_backend):
+    if best_backend.kind != "cuda":
+        pytest.skip("needs a GPU")
+    requests = Requests(best_backend, [14, 13]).feed([0, 0], [2, 1])
+    held, graph = requests.arguments([2, 1], [3, 2]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        attnkit.compress_kv(**held)
+    for step in range(12):
+        new = requests.arguments([2 + step, 1 + step], [3 + step, 2 + step])
+        for name in ("values", "gates"):
+            held[name].copy_(new[name])
+        held["stream"].kv_lens.copy_(new["stream"].kv_lens)
+        held["stream"].residual.copy_(new["stream"].residual)
+        graph.replay()
+    requests.check()
 
 
 def changed(arguments, change):

@@ -189,6 +189,16 @@ def test_long_rows_among_short_ones(backend, order, top_k, threads):
     check_exactly(backend, q, weights, keys, top_k, cu_seqlens_q=cu, context={"threads": threads})
 
 
+def test_many_threads_keep_to_the_stated_workspace(backend):
+    args = (whole_numbers(1, 2, 8), whole_numbers(1, 2), paged_keys([50_000], 8, rows=whole_numbers(50_000, 8)), 300)
+    info = attnkit.describe(attnkit.index_topk, *to_device(args, backend.device), context=backend.context(threads=16))
+    memory = poisoned((info.workspace_bytes + 65,), torch.uint8).to(backend.device)
+    check_exactly(backend, *args, context={"workspace": memory[1:-64], "threads": 16})
+    assert (memory[-64:] == 255).all()
+    with refused("workspace"):
+        run(backend, *args, {"workspace": memory[1:-65], "threads": 16})
+
+
 def test_bits_depend_on_neither_the_batch_nor_the_threads(backend):
     (q, weights), keys = queries(64, heads=32), paged_keys([7000] + [40] * 63, page_size=64)
     results = []
@@ -199,10 +209,11 @@ def test_bits_depend_on_neither_the_batch_nor_the_threads(backend):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
+@emulated
 def test_memory_is_bounded_for_a_long_prefill(backend):
-    tokens, rows = 300, 1 << 18
-    keys = paged_keys([400], 8, page_size=64, rows=whole_numbers(400, 8), causal=True)
-    keys = dataclasses.replace(keys, page_table=torch.nn.functional.pad(keys.page_table, (0, rows // 64), value=-1))
+    tokens, rows = 19, 1 << 22
+    keys = paged_keys([400], 8, page_size=4096, rows=whole_numbers(400, 8), causal=True)
+    keys = dataclasses.replace(keys, page_table=torch.nn.functional.pad(keys.page_table, (0, rows // 4096), value=-1))
     args, cu = (whole_numbers(tokens, 2, 8), whole_numbers(tokens, 2), keys, 16), offsets([tokens])
     on_device, cu_on_device = to_device((args, cu), backend.device)
     info = attnkit.describe(attnkit.index_topk, *on_device, cu_seqlens_q=cu_on_device, context=backend.context())
@@ -250,6 +261,22 @@ def test_a_page_beyond_32_bit_offsets(backend):
     keys = KeyStream(cache, ints([[pages - 1]]))
     slots, _ = run(backend, q, weights, keys, 5, slots_in=keys)
     np.testing.assert_array_equal(slots, reference.index_topk(q, weights, KeyStream(rows), 5) + (pages - 1) * 64)
+
+
+def test_a_cuda_graph_follows_lengths_and_tables(best_backend):
+    if best_backend.kind != "cuda":
+        pytest.skip("needs a GPU")
+    keys = paged_keys([30000, 30000], 8, page_size=64, rows=whole_numbers(60000, 8))
+    args = to_device((whole_numbers(2, 3, 8), whole_numbers(2, 3), keys, 50), best_backend.device)
+    keys, graph = args[2], torch.cuda.CUDAGraph()
+    keys.kv_lens.fill_(1)
+    with torch.cuda.graph(graph):
+        indices = attnkit.index_topk(*args)
+    for lengths in ([30000, 7], [0, 900], [17000, 29999]):
+        keys.kv_lens.copy_(ints(lengths))
+        keys.page_table.copy_(keys.page_table.flip(0))
+        graph.replay()
+        np.testing.assert_array_equal(indices.cpu(), reference.index_topk(*args))
 
 
 BAD_VALUES = [
