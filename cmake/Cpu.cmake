@@ -13,6 +13,8 @@ function(attnkit_add_kernel_set name enumerator)
   target_compile_definitions(${target} PRIVATE ATTNKIT_ISA=${name} ATTNKIT_ISA_ENUMERATOR=${enumerator})
   # Kernels say where they want a fused multiply-add, so that their rounding does not depend on the optimiser.
   target_compile_options(${target} PRIVATE -ffp-contract=off -fno-strict-aliasing ${ARGN})
+  # Even in a debug build: small functions that were not inlined could be linked into another set's code.
+  target_compile_options(${target} PRIVATE $<$<NOT:$<CONFIG:Release>>:-O2>)
   target_sources(attnkit PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 

@@ -1,6 +1,7 @@
 #include "cpu/attention_schedule.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace attnkit::cpu {
 namespace {
@@ -36,12 +37,13 @@ class RowCut {
 
 // A slot's KV heads usually lie side by side, so a block with few rows takes several and reads memory in long spans.
 int most_heads_per_block(const AttentionProblem& problem, int rows) {
-  constexpr int kMostChannels = 2048;  // keeps two tiles in the second-level cache
+  // Two fetches must fit well within the second-level cache.
+  const int most_channels = heads_lie_apart(problem) ? 512 : 2048;
   for (int i = 0; i < problem.stream_count; ++i) {
     if (problem.streams[i].table.stride[1] != 0 || problem.streams[i].lens.stride[1] != 0) return 1;
   }
-  const int room =
-      min_of(kBlockRows / padded_rows(max_of(rows, 1)), kMostChannels / (problem.key_width + problem.value_width));
+  const int room = min_of(kBlockRows / padded_rows(max_of(rows, 1)),
+                          max_of(most_channels / (problem.key_width + problem.value_width), 1));
   return ceil_div(problem.kv_heads, ceil_div(problem.kv_heads, room));
 }
 
@@ -51,6 +53,11 @@ double head_cost(const AttentionProblem& problem, const RowCut& cut, int keys) {
 }
 
 }  // namespace
+
+bool heads_lie_apart(const AttentionProblem& problem) {
+  const RowPart& keys = problem.streams[0].keys.main;
+  return keys.codes.stride[2] == 0 || std::abs(keys.codes.stride[2]) > std::abs(keys.codes.stride[1]);
+}
 
 int segment_count(int64_t keys, int64_t row_blocks) {
   constexpr int64_t kLongest = 4096;  // sums that run for longer lose accuracy

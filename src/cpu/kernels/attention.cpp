@@ -19,7 +19,9 @@ class Worker {
     heads_ = task.block.kv_heads;
     pairs_ = kHasPairDot && !block_.is_narrow && problem_.compute_type == DType::kBFloat16;
     tile_size_ = block_.is_narrow ? narrow::kTile : pairs_ ? wide::kPairTile : wide::kTile;
-    second_stream_ = round_up(block_.entries[0].size(), kMaxTile);
+    // Where each head's rows lie apart, a narrow tile would ask memory for short spans, so two are fetched together.
+    fetch_size_ = block_.is_narrow && heads_lie_apart(problem_) ? 2 * tile_size_ : tile_size_;
+    second_stream_ = round_up(block_.entries[0].size(), kSegmentUnit);
     segments_ = segment_count(int64_t{block_.entries[0].size()} + block_.entries[1].size(), task.block.row_blocks);
 
     const int parts = min_of(task.parts, segments_);
@@ -42,30 +44,49 @@ class Worker {
 
   // A place counts the block's entries through both streams. The second stream starts on a tile's boundary.
   int64_t segment_start(int segment) const {
-    return ceil_div(second_stream_ + block_.entries[1].size(), kMaxTile) * segment / segments_ * kMaxTile;
+    return ceil_div(second_stream_ + block_.entries[1].size(), kSegmentUnit) * segment / segments_ * kSegmentUnit;
   }
 
   int64_t place_after(int64_t place) const {
-    place += tile_size_;
+    place += fetch_size_;
     return place >= block_.entries[0].size() ? max_of(place, second_stream_) : place;
   }
 
-  // Lists the tile at a place, and returns the prefetches for it.
-  Prefetches find_tile(int64_t place, int64_t end, Tile& tile) {
-    tile.count = 0;
-    tile.stream = place >= second_stream_ ? 1 : 0;
-    const Range all = block_.entries[tile.stream];
-    const int64_t skipped = tile.stream == 1 ? place - second_stream_ : place;
-    if (place >= end || skipped >= all.size()) return {};
-    tile.first = all.begin + static_cast<int>(skipped);
-    const Range entries{tile.first, min_of(tile.first + tile_size_, all.end)};
-    const Stream& stream = problem_.streams[tile.stream];
+  void find_tile(int stream_index, Range entries, Tile& tile) const {
+    const Stream& stream = problem_.streams[stream_index];
+    const KeySpan& span = block_.spans[stream_index];
+    tile.stream = stream_index;
+    tile.entries = entries;
     if (stream.indices) {
-      tile.take_indices(stream, block_.spans[tile.stream], block_.visible[tile.stream], block_.rows[0].token, entries);
+      tile.take_indices(stream, span, block_.visible[stream_index], block_.rows[0].token);
     } else {
-      tile.take_positions(stream, block_.spans[tile.stream], entries);
+      tile.take_positions(stream, span);
     }
-    return lines_.list(stream, tile, heads_);
+  }
+
+  // Finds the keys at a place, and returns the prefetches for them.
+  Prefetches fetch(int64_t place, int64_t end, Tile& tile) {
+    const int stream = place >= second_stream_ ? 1 : 0;
+    const Range all = block_.entries[stream];
+    const int64_t skipped = stream == 1 ? place - second_stream_ : place;
+    tile.count = 0;
+    if (place >= end || skipped >= all.size()) return {};
+    const int first = all.begin + static_cast<int>(skipped);
+    find_tile(stream, {first, min_of(first + fetch_size_, all.end)}, tile);
+    return lines_.list(problem_.streams[stream], tile, heads_);
+  }
+
+  void consume(const Tile& fetched, const Partial& partial, Prefetches& prefetches) {
+    const Range entries = fetched.entries;
+    const bool halves = entries.size() > tile_size_;
+    const Tile& tile = halves ? half_ : fetched;
+    for (int first = entries.begin; fetched.count > 0 && first < entries.end; first += tile_size_) {
+      if (halves) find_tile(fetched.stream, {first, min_of(first + tile_size_, entries.end)}, half_);
+      for (int slice = 0; tile.count > 0 && slice < block_.slices; ++slice) {
+        score(tile, slice, prefetches);
+        weigh(tile, slice, partial, prefetches);
+      }
+    }
   }
 
   // Computes a subtree. Finished subtrees wait on a stack until their sibling is done, as the bits of a counter do.
@@ -74,7 +95,7 @@ class Worker {
     const int64_t end = segment_start(segments.end);
     int64_t place = segment_start(segments.begin);
     int current = 0;
-    find_tile(place, end, tiles_[current]).finish();
+    fetch(place, end, fetched_[current]).finish();
     block_.pack_queries(problem_, loader_.keys(0), queries_);
 
     int level = 0;
@@ -84,11 +105,8 @@ class Worker {
       softmax_.start();
       for (const int64_t stop = segment_start(segments.begin + done); place < stop; current ^= 1) {
         place = place_after(place);
-        Prefetches prefetches = find_tile(place, end, tiles_[current ^ 1]);
-        for (int slice = 0; tiles_[current].count > 0 && slice < block_.slices; ++slice) {
-          score(tiles_[current], slice, prefetches);
-          weigh(tiles_[current], slice, partial, prefetches);
-        }
+        Prefetches prefetches = fetch(place, end, fetched_[current ^ 1]);
+        consume(fetched_[current], partial, prefetches);
         prefetches.finish();
       }
       softmax_.finish(partial);
@@ -163,10 +181,12 @@ class Worker {
   Range heads_;
   bool pairs_ = false;  // whether weights and values are multiplied as bfloat16
   int tile_size_ = 0;
+  int fetch_size_ = 0;
   int segments_ = 0;
   int64_t second_stream_ = 0;
 
-  Tile tiles_[2];
+  Tile fetched_[2];
+  Tile half_;
   LineList lines_;
   alignas(kCacheLine) float staged_[kMaxTile * kRunWidth];
   alignas(kCacheLine) float scores_[kMaxTile * kBlockRows];

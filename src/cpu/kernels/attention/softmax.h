@@ -98,7 +98,8 @@ class Softmax {
     const int keys = round_up(tile.count, kKeys);
     if (tile.stream == 0 && problem_.modifies_scores()) modify(tile, slice, scores);
     const Range common = block_.common[tile.stream];
-    if (keys > tile.count || tile.first < common.begin || tile.first + keys > common.end) hide(tile, slice, scores);
+    if (keys > tile.count || tile.entries.begin < common.begin || tile.entries.begin + keys > common.end)
+      hide(tile, slice, scores);
 
     const int64_t step = block_.columns;
     const int vectors = keys / block_.keys_per_vector();
@@ -154,7 +155,7 @@ class Softmax {
   // Replaces each vector of scores by change(scores, its first column, its first key, each lane's key's position).
   template <class Change>
   ATTNKIT_INLINE void transform(const Tile& tile, int slice, int keys, float* scores, Change change) const {
-    const Ints first_keys = tile.first + (block_.is_narrow ? lane_indices() / narrow::kRows : Ints{});
+    const Ints first_keys = tile.entries.begin + (block_.is_narrow ? lane_indices() / narrow::kRows : Ints{});
     const int columns = block_.columns;
     const int stride = block_.stride;
     const int keys_per_vector = block_.keys_per_vector();
@@ -167,7 +168,7 @@ class Softmax {
   }
 
   void hide(const Tile& tile, int slice, float* scores) const {
-    const int last = tile.first + tile.count;
+    const int last = tile.entries.begin + tile.count;
     const int* begins = block_.begins[tile.stream];
     const int* ends = block_.ends[tile.stream];
     transform(tile, slice, round_up(tile.count, kKeys), scores, [&](Floats x, int column, int, Ints key) {
@@ -233,9 +234,9 @@ class Softmax {
   void load_mask(const Tile& tile, QueryRow row, int position, float* terms) const {
     const View& mask = problem_.mask;
     const int mask_row = problem_.mask_positions ? clamp_to(position, 0, problem_.mask_positions - 1) : row.token;
-    const int count = clamp_to(problem_.mask_width - tile.first, 0, tile.count);
+    const int count = clamp_to(problem_.mask_width - tile.entries.begin, 0, tile.count);
     const bool flags = mask.dtype == DType::kBool;
-    const char* from = mask.at(row.request, mask_row, row.head, tile.first);
+    const char* from = mask.at(row.request, mask_row, row.head, tile.entries.begin);
     prefetch(from + 2 * tile.count * mask.stride[3]);
     load_floats(from, flags ? DType::kInt8 : mask.dtype, mask.stride[3], count, terms);
     for (int key = 0; flags && key < count; key += kLanes) {

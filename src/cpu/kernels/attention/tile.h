@@ -6,8 +6,10 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// Every tile size divides this, and segments start at its multiples.
 constexpr int kMaxTile = 96;
+
+// Segments start at multiples of this, which every tile size divides.
+constexpr int kSegmentUnit = 192;
 
 // The products and the softmax work on whole groups of keys. This is a multiple of every group's size.
 constexpr int kKeyGroups = 24;
@@ -44,8 +46,8 @@ class Steps {
 
 struct Tile {
   int stream = 0;
-  int first = 0;  // the first key's position, if the stream has no index lists
-  int count = 0;
+  Range entries;  // without index lists, key k is at position entries.begin + k
+  int count = 0;  // of keys: the entries that are not skipped
 
   // Past `count`, these repeat the last key up to a whole group, so that no unselected row is ever read.
   Slot slots[kMaxTile];
@@ -57,20 +59,20 @@ struct Tile {
 
   ATTNKIT_INLINE int padded_count() const { return round_up(count, kKeyGroups); }
 
-  void take_positions(const Stream& from, const KeySpan& span, Range positions) {
+  void take_positions(const Stream& from, const KeySpan& span) {
     int taken = 0;
-    for (stretches = 0; taken < positions.size(); ++stretches) {
-      const Slot slot = from.locate(span, positions.begin + taken);
+    for (stretches = 0; taken < entries.size(); ++stretches) {
+      const Slot slot = from.locate(span, entries.begin + taken);
       if (!slot) break;
       stretch_starts[stretches] = taken;
-      const int length = min_of(positions.size() - taken, from.keys.page_size - slot.offset);
+      const int length = min_of(entries.size() - taken, from.keys.page_size - slot.offset);
       for (int i = 0; i < length; ++i) slots[taken + i] = {slot.page, slot.offset + i};
       taken += length;
     }
     find_rows(from, taken);
   }
 
-  void take_indices(const Stream& from, const KeySpan& span, Range visible, int token, Range entries) {
+  void take_indices(const Stream& from, const KeySpan& span, Range visible, int token) {
     int taken = 0;
     for (int entry = entries.begin; entry < entries.end; ++entry) {
       const Slot slot = from.resolve(span, visible, token, entry);
