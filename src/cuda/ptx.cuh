@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "attnkit/tensor.h"
+#include "core/numeric.h"
 
 namespace attnkit::cuda::ptx {
 
@@ -140,6 +141,17 @@ __device__ __forceinline__ uint32_t float8_pair_to_float16(uint32_t codes) {
   pair = fma_pair<DType::kFloat16>(pair, 0x5C005C00, 0x80008000);
 #endif
   return pair;
+}
+
+// Two float8 codes in the low half, rounded and saturated as by to_float8.
+__device__ __forceinline__ uint32_t make_float8_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+#else
+  return to_float8(low) | uint32_t{to_float8(high)} << 8;
+#endif
 }
 
 // ---- Synchronisation

@@ -88,6 +88,8 @@ inline uint32_t float8_pair_to_float16(uint32_t codes) {
   return make_pair<DType::kFloat16>(from_float8(codes), from_float8(codes >> 8));
 }
 
+inline uint32_t make_float8_pair(float low, float high) { return to_float8(low) | uint32_t{to_float8(high)} << 8; }
+
 // ---- Synchronisation
 
 inline void sync_threads(int id, int threads, EMULATOR_SITE) { emulator::arrive({id, threads}, site); }
