@@ -18,7 +18,7 @@ nb::handle imported(const char* module, const char* name) {
   return nb::object(nb::module_::import_(module).attr(name)).release();
 }
 
-nb::object public_type(const char* name) { return nb::module_::import_("attnkit._types").attr(name); }
+nb::object public_type(const char* name) { return nb::module_::import_("attnkit").attr(name); }
 
 std::string class_of(nb::handle value) { return nb::inst_name(value).c_str(); }
 

@@ -5,6 +5,7 @@ Each takes its native namesake's arguments, on any device, and returns float64 N
 
 from ._attention import attention, merge_attention, mla_attention, paged_attention, sparse_mla_attention
 from ._caches import read_cache, write_kv, write_mla
+from ._preprocess import la_preprocess, last_tokens, mla_expand, mla_preprocess, mla_project_values, repad, unpad
 from ._sparse_inputs import compress_kv, hadamard, index_topk, rope
 
 __all__ = [
@@ -12,12 +13,19 @@ __all__ = [
     "compress_kv",
     "hadamard",
     "index_topk",
+    "la_preprocess",
+    "last_tokens",
     "merge_attention",
     "mla_attention",
+    "mla_expand",
+    "mla_preprocess",
+    "mla_project_values",
     "paged_attention",
     "read_cache",
+    "repad",
     "rope",
     "sparse_mla_attention",
+    "unpad",
     "write_kv",
     "write_mla",
 ]
