@@ -6,7 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from . import attention, caches, sparse_attention, sparse_inputs
+from . import attention, caches, preprocess, sparse_attention, sparse_inputs
 from .case import Case
 
 FAMILIES: tuple[Any, ...] = (
@@ -14,6 +14,7 @@ FAMILIES: tuple[Any, ...] = (
     sparse_attention,
     caches,
     sparse_inputs,
+    preprocess,
 )
 
 
