@@ -160,7 +160,7 @@ void multiply_tokens(const TileJob& job, Prefetcher& shared_prefetcher) {
         }
         ATTNKIT_UNROLL
         for (int t = 0; t < kTokens; ++t) {
-          const auto token = bits_as<Words>(broadcast(operands + t * pitch));
+          const Words token = splat(load_as<uint32_t>(operands + t * pitch));
           ATTNKIT_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[t][v] = Step::add(weights[v], token, sums[t][v]);
         }
@@ -257,7 +257,7 @@ class Tiler {
       const char* high = first + axis.offset(c + kGroup - 1);
       for (int lane = 0; lane < kTileRows; lane += kLanes) {
         if constexpr (kGroup > 1) {
-          store_as(tile + lane, load_pairs(low + lane * kSize, high + lane * kSize));
+          store_as(tile + lane, load_uint16(low + lane * kSize) | load_uint16(high + lane * kSize) << 16);
         } else {
           store(tile + lane, load<kType>(low + lane * kSize));
         }
