@@ -396,7 +396,7 @@ BAD_ARGUMENTS = [
 ]
 
 
-def refuse(backend, argument, weights, **changes):
+def refuse(backend, argument, weights, /, **changes):
     cos, sin = tables(2, 16, BF16)
     given = {"hidden": randn(2, 320), "cos": cos, "sin": sin, "cache": poisoned((2, 4, 1, 112), BF16)}
     given = {"weights": weights_on(weights, backend.device)} | to_device(
