@@ -27,6 +27,7 @@ if(NOT ATTNKIT_CUDA)
   return()
 elseif(ATTNKIT_CUDA STREQUAL "EMULATOR")
   include(tests/emulator/Emulator.cmake)
+  include(tests/emulator/SelfTest.cmake)
   return()
 endif()
 
@@ -40,12 +41,15 @@ find_package(CUDAToolkit REQUIRED)
 
 set(ampere_or_later "^([89][0-9]|[0-9][0-9][0-9])")
 if(default_architectures)
-  # This machine's GPUs if it has any, as each architecture costs minutes. The driver compiles the PTX for any card
-  # that came later, and sm_80 code also runs on sm_86 and sm_89.
+  # Each architecture costs minutes, so a machine with GPUs that nvcc knows gets only theirs. Otherwise sm_80 code also
+  # serves sm_86 and sm_89, and the driver compiles the PTX for any card that came later.
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+  string(REGEX MATCHALL "[0-9]+" known "${known}")
+  list(JOIN known "|" known)
   set(local ${CMAKE_CUDA_ARCHITECTURES_NATIVE})
   list(FILTER local INCLUDE REGEX ${ampere_or_later})
-  if(local)
-    list(TRANSFORM local REPLACE "-real$" "" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+  if("${local};" MATCHES "^((${known})-real;)+$")
+    set(CMAKE_CUDA_ARCHITECTURES ${local})
   elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.8)
     set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
   else()

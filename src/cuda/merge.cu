@@ -15,7 +15,7 @@ constexpr int kPartsInFlight = 2;
 
 // With kType, every part has that type and consists of aligned vectors.
 template <DType kType>
-__global__ void __launch_bounds__(kThreads) merge_parts(const __grid_constant__ MergeProblem p, int lane_shift) {
+__global__ void __launch_bounds__(kThreads, 4) merge_parts(const __grid_constant__ MergeProblem p, int lane_shift) {
   const int64_t rows = int64_t{p.requests} * p.tokens * p.heads;
   const int64_t row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> lane_shift;
   const auto lane = static_cast<int>(threadIdx.x & ((1 << lane_shift) - 1));

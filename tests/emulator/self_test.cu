@@ -70,9 +70,7 @@ __global__ void splits_a_warp() {
   __syncthreads();
 }
 
-__global__ void loads_a_misaligned_vector() {
-  require(reinterpret_cast<const float4*>(ones + threadIdx.x)->x == 1);
-}
+__global__ void loads_a_misaligned_vector() { require(reinterpret_cast<const float4*>(ones + threadIdx.x)->x == 1); }
 
 [[maybe_unused]] __global__ void overruns_shared_memory() { ptx::dynamic_shared()[kSharedBytes - 1 + threadIdx.x] = 0; }
 
