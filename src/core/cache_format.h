@@ -61,6 +61,7 @@ struct RowPart {
     return (offsets ? code + offset(head, c) : code) * scale(slot, head, c);
   }
 
+  ATTNKIT_INLINE bool scaled_by_channel() const { return offsets || group_shift == 0; }
   ATTNKIT_INLINE bool writer_picks_scales() const { return scaling > Scaling::kFixed; }
 
   // The scale that a writer gives a group whose largest magnitude is `largest`.

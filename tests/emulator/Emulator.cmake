@@ -1,11 +1,11 @@
-# Builds the portable CUDA sources as host C++, against the stand-in headers in this folder.
+# Builds the CUDA sources as host C++, against the stand-in headers in this folder.
 option(ATTNKIT_EMULATOR_ASAN "Run the emulated kernels under AddressSanitizer" OFF)
 set(emulator_dir ${CMAKE_CURRENT_LIST_DIR})
 
 # For every target that holds emulated code.
 add_library(attnkit_emulated INTERFACE)
 target_include_directories(attnkit_emulated INTERFACE ${emulator_dir})  # before src/, for cuda/ptx.cuh
-target_compile_definitions(attnkit_emulated INTERFACE ATTNKIT_WITH_HOPPER=0)
+target_compile_definitions(attnkit_emulated INTERFACE ATTNKIT_WITH_HOPPER=1)
 target_compile_options(attnkit_emulated INTERFACE
   -fno-strict-aliasing -fwrapv -ffp-contract=off -fdata-sections -Wno-unknown-pragmas -Wno-maybe-uninitialized)
 if(ATTNKIT_EMULATOR_ASAN)
@@ -21,8 +21,8 @@ endfunction()
 
 file(GLOB emulator_sources CONFIGURE_DEPENDS ${emulator_dir}/*.cpp)
 list(REMOVE_ITEM emulator_sources ${emulator_dir}/binding.cpp)
-attnkit_emulate_sources(${cuda_sources})
-add_library(attnkit_emulator OBJECT ${emulator_sources} ${cuda_sources})
+attnkit_emulate_sources(${cuda_sources} ${hopper_sources})
+add_library(attnkit_emulator OBJECT ${emulator_sources} ${cuda_sources} ${hopper_sources})
 set_target_properties(attnkit_emulator PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(attnkit_emulator PRIVATE attnkit_emulated attnkit_internal)
 target_sources(attnkit PRIVATE $<TARGET_OBJECTS:attnkit_emulator>)

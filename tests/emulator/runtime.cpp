@@ -85,7 +85,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  *properties = {"emulator", 8, 0, emulator::kMultiprocessors, emulator::kMaxSharedBytes};
+  *properties = {"emulator", 9, 0, emulator::kMultiprocessors, emulator::kMaxSharedBytes};
   return cudaSetDevice(device);
 }
 

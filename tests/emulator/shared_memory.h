@@ -8,8 +8,8 @@
 
 namespace emulator {
 
-// A block's limit on an A100.
-constexpr int kMaxSharedBytes = 163 << 10;
+// A block's limit on an H100.
+constexpr int kMaxSharedBytes = 227 << 10;
 
 // Fills memory with bits that are NaN in every float type, and far out of range as an index.
 void poison(void* memory, size_t bytes);

@@ -26,11 +26,9 @@ __device__ __forceinline__ void widen_codes(uint2 codes, bool int8, float (&x)[8
 
 template <DType kType>
 __device__ __forceinline__ uint4 narrow(const float (&x)[8], float scale) {
-  return make_uint4(ptx::make_pair<kType>(x[0] * scale, x[1] * scale), ptx::make_pair<kType>(x[2] * scale, x[3] * scale),
-                    ptx::make_pair<kType>(x[4] * scale, x[5] * scale), ptx::make_pair<kType>(x[6] * scale, x[7] * scale));
+  return make_uint4(
+      ptx::make_pair<kType>(x[0] * scale, x[1] * scale), ptx::make_pair<kType>(x[2] * scale, x[3] * scale),
+      ptx::make_pair<kType>(x[4] * scale, x[5] * scale), ptx::make_pair<kType>(x[6] * scale, x[7] * scale));
 }
-
-// Whether each channel has a scale or an offset of its own.
-ATTNKIT_INLINE bool scaled_by_channel(const RowPart& part) { return part.offsets || part.group_shift == 0; }
 
 }  // namespace attnkit::cuda

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda/attention/launch.h"
+#include "cuda/sm90/kernels.h"
 
 namespace attnkit::cuda {
 namespace {
@@ -27,7 +28,8 @@ Fetch choose_fetch(const RowPart& part, int place, DType compute_type) {
   // Eight lanes copy 128 bytes at a time, which must be whole strips or lie within one.
   const int64_t strip_bytes = int64_t{part.element_size} << part.strip_shift;
   const bool chunks = part.contiguous() || (strip_bytes >= 16 && strip_bytes <= 128 && part.codes.stride[3] % 16 == 0);
-  if (!chunks || !aligned_rows(part.codes) || part.width * part.element_size % 16 != 0 || place % 8 != 0) return Fetch::kElements;
+  if (!chunks || !aligned_rows(part.codes) || part.width * part.element_size % 16 != 0 || place % 8 != 0)
+    return Fetch::kElements;
   if (part.scaling != Scaling::kNone) return Fetch::kDecode;
   return part.codes.dtype == compute_type ? Fetch::kCopy : Fetch::kElements;
 }
@@ -48,7 +50,8 @@ Launch describe_access(const AttentionProblem& p) {
 }
 
 bool loads_elements(const Launch& launch) {
-  return std::ranges::any_of(launch.fetch, [](const auto& parts) { return std::ranges::count(parts, Fetch::kElements) > 0; });
+  return std::ranges::any_of(launch.fetch,
+                             [](const auto& parts) { return std::ranges::count(parts, Fetch::kElements) > 0; });
 }
 
 // The query rows that share keys in a typical request.
@@ -62,7 +65,9 @@ int64_t most_keys(const AttentionProblem& p) {
   int64_t keys = 0;
   for (const Stream& stream : std::span(p.streams, p.stream_count)) {
     const bool band = stream.left >= 0 && stream.right >= 0;
-    keys += stream.indices ? stream.topk : band ? min_of(stream.left + stream.right + 1, stream.capacity) : stream.capacity;
+    keys += stream.indices ? stream.topk
+            : band         ? min_of(stream.left + stream.right + 1, stream.capacity)
+                           : stream.capacity;
   }
   return keys;
 }
@@ -82,12 +87,11 @@ int tune(const char* name, int otherwise) {
 }
 
 // Of the narrowest kernels that fit, the one with the fewest rows that holds a request's, or else the most.
-const Kernel& choose_mma_kernel(const AttentionProblem& p) {
+const Kernel& choose_mma_kernel(const AttentionProblem& p, int64_t rows) {
   const bool bfloat16 = p.compute_type == DType::kBFloat16;
   const std::span<const Kernel> families[] = {
       bfloat16 ? narrow_kernels<DType::kBFloat16>() : narrow_kernels<DType::kFloat16>(),
       bfloat16 ? wide_kernels<DType::kBFloat16>() : wide_kernels<DType::kFloat16>()};
-  const int64_t rows = tune("TUNE_ROWS", typical_rows(p));
   const Kernel* best = nullptr;
   for (const auto& family : families) {
     for (const Kernel& kernel : family) {
@@ -100,11 +104,43 @@ const Kernel& choose_mma_kernel(const AttentionProblem& p) {
   return *best;  // the last kernel takes every width
 }
 
+// Whether the wgmma kernels' loaders can bring this stream's rows.
+bool hopper_loads(const Launch& launch, int s, bool decodes) {
+  const CacheRows& keys = launch.problem.streams[s].keys;
+  const auto& fetch = launch.fetch[s];
+  if (keys.main.width % 64 != 0 || fetch[kKeyRope] > Fetch::kCopy || fetch[kValues] > Fetch::kCopy) return false;
+  if (!decodes) return fetch[kKeyMain] == Fetch::kCopy;
+  return fetch[kKeyMain] == Fetch::kDecode && keys.main.codes.dtype == DType::kFloat8E4M3 &&
+         !keys.main.scaled_by_channel() && keys.main.contiguous() && keys.rope.contiguous() && keys.rope.width <= 64;
+}
+
+const Kernel& choose_kernel(const Gpu& gpu, const Launch& launch) {
+  const AttentionProblem& p = launch.problem;
+  const int64_t rows = tune("TUNE_ROWS", typical_rows(p));
+  if constexpr (ATTNKIT_WITH_HOPPER) {
+    const bool latent = p.streams[0].values.width == 0;
+    const bool decodes = latent && launch.fetch[0][kKeyMain] == Fetch::kDecode;
+    // With few rows memory is the limit, and the mma.sync kernels keep more of it in flight.
+    if (gpu.kernel_set().hopper && rows > 16) {
+      for (const Kernel& kernel :
+           latent ? sm90::latent_kernels(p.compute_type, decodes) : sm90::prefill_kernels(p.compute_type)) {
+        if (kernel.key_width != p.key_width || kernel.value_width != p.value_width) continue;
+        const bool loads =
+            hopper_loads(launch, 0, decodes) && (p.stream_count == 1 || hopper_loads(launch, 1, decodes));
+        // The stand-in keeps the size of a block, so that a plan does not depend on formats or alignment.
+        return loads && !launch.modified ? kernel : choose_mma_kernel(p, kernel.rows);
+      }
+    }
+  }
+  return choose_mma_kernel(p, rows);
+}
+
 int shared_bytes(const Kernel& kernel, int stages) { return kernel.fixed_bytes + stages * kernel.stage_bytes; }
 
 // As many blocks to a multiprocessor as the kernel wants, and then as many stages as fit.
 void fit_to_card(const Gpu& gpu, const Kernel& kernel, Launch& launch) {
-  const int blocks = min_of(tune("TUNE_BLOCKS", kernel.most_blocks), gpu.blocks_that_fit(shared_bytes(kernel, kernel.least_stages)));
+  const int blocks =
+      min_of(tune("TUNE_BLOCKS", kernel.most_blocks), gpu.blocks_that_fit(shared_bytes(kernel, kernel.least_stages)));
   launch.stages = kernel.most_stages;
   while (gpu.blocks_that_fit(shared_bytes(kernel, launch.stages)) < blocks) --launch.stages;
   launch.schedule.block_rows = kernel.rows;
@@ -131,7 +167,7 @@ int choose_splits(const Schedule& schedule, const RequestLoad& load) {
 class Dispatch {
  public:
   Dispatch(const CudaCall& call, const AttentionProblem& problem)
-      : call_(call), gpu_(call), p_(problem), launch_(describe_access(problem)), kernel_(choose_mma_kernel(problem)) {
+      : call_(call), gpu_(call), p_(problem), launch_(describe_access(problem)), kernel_(choose_kernel(gpu_, launch_)) {
     fit_to_card(gpu_, kernel_, launch_);
     choose_schedule();
     const size_t partial_rows = static_cast<size_t>(launch_.schedule.max_partials) * kernel_.rows;
@@ -163,7 +199,11 @@ class Dispatch {
 
     // With a block to an item the card balances uneven ones itself. Blocks loop over any further units.
     const Schedule& schedule = launch_.schedule;
-    const int64_t blocks = planned_ ? clamp_to<int64_t>(schedule.workers, items_, items_ + schedule.max_partials) : items_ * schedule.splits;
+    int64_t blocks = planned_ ? clamp_to<int64_t>(schedule.workers, items_, items_ + schedule.max_partials)
+                              : items_ * schedule.splits;
+    if (kernel_.persistent && tune("TUNE_PERSIST", !planned_ || lengths_are_known(p_)))
+      blocks = min_of<int64_t>(blocks, schedule.workers);
+    launch_.tune = tune("TUNE", 0);
     gpu_.launch(kernel_.entry, {dim3(blocks), kernel_.threads, shared_bytes(kernel_, launch_.stages), true}, launch_);
     if (schedule.max_partials > 0 || p_.queries.offsets || p_.queries.lens) launch_merge(gpu_, launch_, items_);
   }
@@ -179,17 +219,21 @@ class Dispatch {
     const Tokens& queries = p_.queries;
     const bool ragged = queries.offsets && queries.requests > 1;
     int64_t blocks = schedule.blocks_for(p_, queries.extent);
-    if (ragged && p_.tokens_share_keys()) blocks += (queries.requests - 1) * int64_t{kernel_.rows - 1} / kernel_.rows + 1;
+    if (ragged && p_.tokens_share_keys())
+      blocks += (queries.requests - 1) * int64_t{kernel_.rows - 1} / kernel_.rows + 1;
     items_ = blocks * p_.kv_heads * (ragged ? 1 : queries.requests);
     if (items_ > kMaxLength) call_.fail("q", "has ", items_, " blocks of rows, but the limit is ", kMaxLength);
 
     const auto steps = static_cast<int>(ceil_div(most_keys(p_), kStepKeys));
     const bool may_split = !p_.batch_invariant && steps > 1;
-    if (may_split) schedule.max_partials = static_cast<int>(min_of<int64_t>(int64_t{kMaxSplitWaves} * schedule.workers, items_ * steps));
+    if (may_split)
+      schedule.max_partials =
+          static_cast<int>(min_of<int64_t>(int64_t{kMaxSplitWaves} * schedule.workers, items_ * steps));
     planned_ = ragged || (may_split && queries.requests > 1 && !lengths_are_known(p_));
     if (planned_) return;
     schedule.blocks = static_cast<int>(blocks);
-    schedule.splits = tune("TUNE_SPLITS", choose_splits(schedule, {static_cast<int>(items_), steps, static_cast<float>(steps)}));
+    schedule.splits =
+        tune("TUNE_SPLITS", choose_splits(schedule, {static_cast<int>(items_), steps, static_cast<float>(steps)}));
     schedule.max_partials = schedule.splits > 1 ? static_cast<int>(items_) * schedule.splits : 0;
   }
 

@@ -19,9 +19,9 @@ struct TilingChoice {
   int row_warps = 1;
   int row_tiles = 1;  // of 16 rows, per warp
   int channel_warps = 1;
-  int keys = 32;        // per tile
+  int keys = 32;         // per tile
   int parked_steps = 0;  // 16-channel steps of a warp's q that wait in shared memory, for want of registers
-  int blocks = 1;       // per multiprocessor, at most
+  int blocks = 1;        // per multiprocessor, at most
   int most_stages = 4;
 };
 
@@ -57,7 +57,7 @@ struct alignas(128) BlockState {
 
   float4 score_parts[kScoreParts];  // [group of keys][thread]
   uint4 parked_q[kParked + 1];      // [step][row tile][thread]
-  SlotRing<T> ring;
+  SlotRing<T::kKeys> ring;
   typename T::Unit unit;
 };
 
@@ -65,7 +65,8 @@ struct alignas(128) BlockState {
 template <DType kType, class T>
 class WarpAttention {
  public:
-  __device__ __forceinline__ WarpAttention(const Launch& launch, BlockState<T>& state) : launch_(launch), state_(state) {}
+  __device__ __forceinline__ WarpAttention(const Launch& launch, BlockState<T>& state)
+      : launch_(launch), state_(state) {}
 
   __device__ __forceinline__ bool has_rows() const { return first_row() < state_.unit.rows; }
 
@@ -103,7 +104,7 @@ class WarpAttention {
     multiply_keys(stage, s);
     if constexpr (T::kChannelWarps > 1) add_score_parts(s[0]);
 
-    const int start = SlotRing<T>::start(tile);
+    const int start = SlotRing<T::kKeys>::start(tile);
     uint32_t weights[T::kRowTiles][kGroups / 2][4];
 #pragma unroll
     for (int m = 0; m < T::kRowTiles; ++m) {
@@ -111,7 +112,7 @@ class WarpAttention {
       if (launch_.modified) modify_scores(launch_.problem, state_.unit, tile, state_.ring.slots + start, row, s[m]);
       mask_scores(state_.unit, tile, state_.ring.present + start / 32, row, s[m]);
       float rescale[2];
-      softmax_[m].update(launch_, s[m], rescale);
+      softmax_[m].template update<true>(launch_, s[m], rescale);
       rescale_sums(o_[m], rescale);
 #pragma unroll
       for (int j = 0; j < kGroups / 2; ++j) pack_weights<kType>(weights[m][j], s[m][2 * j], s[m][2 * j + 1]);
@@ -141,7 +142,8 @@ class WarpAttention {
 
   __device__ __forceinline__ void multiply_keys(uint32_t stage, float (&s)[T::kRowTiles][kGroups][4]) const {
     const int lane = lane_index();
-    const uint32_t keys = stage + (lane / 16 * 8 + lane % 8) * T::kPitch + lane / 8 % 2 * 16 + column() * T::kSteps * 32;
+    const uint32_t keys =
+        stage + (lane / 16 * 8 + lane % 8) * T::kPitch + lane / 8 % 2 * 16 + column() * T::kSteps * 32;
 #pragma unroll
     for (int step = 0; step < T::kSteps; ++step) {
       uint32_t a[T::kRowTiles][4];
@@ -171,7 +173,8 @@ class WarpAttention {
   __device__ __forceinline__ void add_score_parts(float (&s)[kGroups][4]) const {
     float4* parts = state_.score_parts;
 #pragma unroll
-    for (int j = 0; j < kGroups; ++j) parts[j * T::kThreads + threadIdx.x] = make_float4(s[j][0], s[j][1], s[j][2], s[j][3]);
+    for (int j = 0; j < kGroups; ++j)
+      parts[j * T::kThreads + threadIdx.x] = make_float4(s[j][0], s[j][1], s[j][2], s[j][3]);
     if constexpr (T::kRows == 16) {
       __syncthreads();  // a barrier chosen at run time would reserve all 16, which limits the blocks that fit
     } else {
@@ -191,7 +194,8 @@ class WarpAttention {
     }
   }
 
-  __device__ __forceinline__ void multiply_values(uint32_t stage, const uint32_t (&weights)[T::kRowTiles][kGroups / 2][4]) {
+  __device__ __forceinline__ void multiply_values(uint32_t stage,
+                                                  const uint32_t (&weights)[T::kRowTiles][kGroups / 2][4]) {
     const int lane = lane_index();
     const int start = T::kOwnValues && launch_.fetch[0][kValues] != Fetch::kNone ? T::kKeyWidth : 0;
     const uint32_t values = stage + lane % 16 * T::kPitch + lane / 16 * 16 + 2 * (start + column() * T::kWarpValues);
@@ -229,7 +233,7 @@ template <DType kType, class T>
 __device__ __forceinline__ void attend_unit(const Launch& launch, BlockState<T>& state, char* stages) {
   const auto& unit = state.unit;
   const auto loader = [&](int tile, int stage) {
-    const Slot* slots = state.ring.slots + SlotRing<T>::start(tile);
+    const Slot* slots = state.ring.slots + SlotRing<T::kKeys>::start(tile);
     return TileLoader<kType, T>(launch, unit.place(tile).stream, unit.kv_head, slots, stages + stage * T::kStageBytes);
   };
   WarpAttention<kType, T> warp(launch, state);
@@ -241,14 +245,23 @@ __device__ __forceinline__ void attend_unit(const Launch& launch, BlockState<T>&
   for (int tile = -ahead; tile < unit.tiles; ++tile) {
     const int next = tile + ahead;
     const int stage = filling == ahead ? 0 : filling + 1;
-    if (next % SlotRing<T>::kBatchTiles == 0 && next < unit.tiles) state.ring.find_batch(launch.problem, unit, next);
+    if (next % SlotRing<T::kKeys>::kBatchTiles == 0 && next < unit.tiles) {
+      state.ring.template find_batch<T::kThreads>(launch.problem, unit, next, ptx::thread_index());
+    }
+    const auto start_next = [&] {
+      if (next < unit.tiles) loader(next, filling).start();
+      ptx::commit_copies();
+    };
+    if constexpr (T::kMostStages == 1) {
+      __syncthreads();
+      start_next();
+    }
     if (tile >= 0) {
-      wait_copies(ahead - 1);
+      wait_copies(max_of(ahead - 1, 0));
       if (launch.finishes_tiles) loader(tile, stage).finish();
     }
     __syncthreads();  // this tile is whole, and no warp still reads the one before it
-    if (next < unit.tiles) loader(next, filling).start();
-    ptx::commit_copies();
+    if constexpr (T::kMostStages > 1) start_next();
     if (tile >= 0 && warp.has_rows()) warp.attend(tile, ptx::shared_address(stages) + stage * T::kStageBytes);
     filling = stage;
   }
@@ -279,9 +292,20 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks) attend(const __grid_c
 template <DType kType, TilingChoice kChoice>
 constexpr Kernel mma_kernel(const char* name) {
   using T = Tiling<kChoice>;
-  static_assert(T::kMostStages <= SlotRing<T>::kBatchTiles, "a batch of slots must outlast the tiles in flight");
-  return {name, attend<kType, T>, T::kKeyWidth, T::kValueWidth, T::kOwnValues, T::kRows, T::kThreads, T::kBlocks,
-          sizeof(BlockState<T>), T::kStageBytes, 2, T::kMostStages};
+  static_assert(sizeof(BlockState<T>) + min_of(2, T::kMostStages) * T::kStageBytes <= 99 << 10);
+  static_assert(T::kMostStages <= SlotRing<T::kKeys>::kBatchTiles, "a batch of slots must outlast the tiles in flight");
+  return {name,
+          attend<kType, T>,
+          T::kKeyWidth,
+          T::kValueWidth,
+          T::kOwnValues,
+          T::kRows,
+          T::kThreads,
+          T::kBlocks,
+          sizeof(BlockState<T>),
+          T::kStageBytes,
+          min_of(2, T::kMostStages),
+          T::kMostStages};
 }
 
 }  // namespace attnkit::cuda

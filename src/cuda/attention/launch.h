@@ -31,6 +31,7 @@ struct Launch {
   Fetch fetch[2][kParts] = {};
   bool finishes_tiles = false;  // some part is more than a copy
   int stages = 0;
+  int tune = 0;
 
   // Scores are either plain dot products, with the scale folded into the exponential, or are modified one by one.
   bool modified = false;
@@ -54,11 +55,12 @@ struct Kernel {
   bool own_values;  // its tiles have room for values that are not part of the keys
   int rows;         // of a block
   int threads;
-  int most_blocks;  // on one multiprocessor
-  int fixed_bytes;  // of shared memory, and then
-  int stage_bytes;  // for each stage
-  int least_stages;
-  int most_stages;
+  int most_blocks;      // on one multiprocessor
+  int fixed_bytes;      // of shared memory, and then
+  int stage_bytes = 0;  // for each stage
+  int least_stages = 0;
+  int most_stages = 0;
+  bool persistent = false;  // a block overlaps one unit with the next, so it should get many
 };
 
 // The mma.sync kernels for each 16-bit type, from narrowest to widest and then from fewest rows to most.

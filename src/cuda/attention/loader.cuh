@@ -6,52 +6,27 @@
 #pragma once
 
 #include "cuda/attention/decode.cuh"
-#include "cuda/attention/unit.cuh"
+#include "cuda/attention/gather.cuh"
 
 namespace attnkit::cuda {
-
-// Slots are found a batch ahead of the copies, so that the latency of tables and index lists is paid seldom.
-template <class Tiling>
-struct SlotRing {
-  static constexpr int kBatch = 256;
-  static constexpr int kBatchTiles = kBatch / Tiling::kKeys;
-
-  Slot slots[2 * kBatch];
-  uint32_t present[2 * kBatch / 32];
-
-  __device__ __forceinline__ static int start(int tile) { return tile % (2 * kBatchTiles) * Tiling::kKeys; }
-
-  __device__ __forceinline__ void find_batch(const AttentionProblem& p, const typename Tiling::Unit& unit, int first_tile) {
-    constexpr int kEach = ceil_div(kBatch, Tiling::kThreads);
-    static_assert(kBatch % Tiling::kThreads == 0);
-#pragma unroll(kEach > 2 ? 2 : kEach)
-    for (int i = 0; i < kEach; ++i) {
-      const int key = i * Tiling::kThreads + ptx::thread_index();
-      const Slot slot = unit.slot(p, first_tile + key / Tiling::kKeys, key % Tiling::kKeys);
-      const uint32_t found = __ballot_sync(kWholeWarp, static_cast<bool>(slot));
-      slots[start(first_tile) + key] = slot;
-      if (lane_index() == 0) present[(start(first_tile) + key) / 32] = found;
-    }
-  }
-};
 
 template <DType kType, class Tiling>
 class TileLoader {
  public:
-  __device__ __forceinline__ TileLoader(const Launch& launch, int stream, int kv_head, const Slot* slots, char* tile, int thread = ptx::thread_index())
-      : launch_(launch), stream_(stream), kv_head_(kv_head), slots_(slots + thread / 8),
-        rows_(tile + thread / 8 * Tiling::kPitch), lane_(thread % 8) {}
+  __device__ __forceinline__ TileLoader(const Launch& launch, int stream, int kv_head, const Slot* slots, char* tile,
+                                        int thread = ptx::thread_index())
+      : launch_(launch),
+        stream_(stream),
+        kv_head_(kv_head),
+        slots_(slots + thread / 8),
+        rows_(tile + thread / 8 * Tiling::kPitch),
+        lane_(thread % 8) {}
 
   // Starts the asynchronous copies. A key without a slot becomes zeros.
   __device__ __forceinline__ void start() const {
-#pragma unroll
-    for (int which = 0; which < kUsedParts; ++which) {
-      const Fetch fetch = launch_.fetch[stream_][which];
-      if (fetch != Fetch::kCopy && fetch != Fetch::kDecode) continue;
-      const RowPart& part = launch_.part(stream_, which);
-      copy_codes(part, which, fetch == Fetch::kCopy ? 8 : 16);
-      if (part.writer_picks_scales()) copy_scales(part, which);
-    }
+    start_part<kKeyMain, Tiling::kKeyWidth>();
+    start_part<kKeyRope, 0>();
+    if constexpr (Tiling::kOwnValues) start_part<kValues, Tiling::kValueWidth>();
   }
 
   // Once this thread's copies have landed, does what they could not.
@@ -76,27 +51,14 @@ class TileLoader {
   }
   __device__ __forceinline__ static int scale_place(int which) { return Tiling::kPitch - (which == kValues ? 4 : 16); }
 
-  __device__ __forceinline__ void copy_codes(const RowPart& part, int which, int chunk_channels) const {
-    const char* first = part.codes.at(0, 0, kv_head_) + part.channel_offset(lane_ * chunk_channels);
-    const uint32_t to = ptx::shared_address(rows_) + place(which) + 16 * lane_;
-    const int bytes = part.width * part.element_size;
-    const int64_t step = part.channel_offset(8 * chunk_channels);
-    const int full_bytes = which == kValues ? 2 * Tiling::kValueWidth : 2 * Tiling::kKeyWidth;
-    const bool usual = which != kKeyRope && bytes == full_bytes && step == 128;
-#pragma unroll(kRowsEach > 4 ? 4 : kRowsEach)
-    for (int i = 0; i < kRowsEach; ++i) {
-      const Slot slot = slots_[i * kRowStep];
-      const char* from = first + max_of(slot.page, 0) * part.codes.stride[0] + slot.offset * part.codes.stride[1];
-      if (usual) {
-#pragma unroll
-        for (int at = 0; at < full_bytes; at += 128) ptx::copy_async(to + i * kRowStepBytes + at, from + at, bool{slot});
-      } else {
-#pragma unroll 1
-        for (int at = 0; at + 16 * lane_ < bytes; at += 128, from += step) {
-          ptx::copy_async(to + i * kRowStepBytes + at, from, bool{slot});
-        }
-      }
-    }
+  template <Part kWhich, int kUsualWidth>
+  __device__ __forceinline__ void start_part() const {
+    const Fetch fetch = launch_.fetch[stream_][kWhich];
+    if (fetch != Fetch::kCopy && fetch != Fetch::kDecode) return;
+    const RowPart& part = launch_.part(stream_, kWhich);
+    const uint32_t to = ptx::shared_address(rows_) + place(kWhich) + 16 * lane_;
+    copy_rows<kRowsEach, kRowStep, kRowStepBytes, 128, 2 * kUsualWidth>(part, kv_head_, slots_, lane_, to);
+    if (kWhich != kKeyRope && part.writer_picks_scales()) copy_scales(part, kWhich);
   }
 
   __device__ __forceinline__ void copy_scales(const RowPart& part, int which) const {
@@ -115,7 +77,7 @@ class TileLoader {
     constexpr int kTogether = kRowsEach > 1 ? 2 : 1;
     const bool int8 = part.codes.dtype == DType::kInt8;
     const bool stored_scales = part.writer_picks_scales();
-    const bool by_channel = scaled_by_channel(part);
+    const bool by_channel = part.scaled_by_channel();
     const float fixed_scale = stored_scales || by_channel ? 1.F : part.scale({0, 0}, kv_head_, 0);
     const int start = place(which);
     __syncwarp();

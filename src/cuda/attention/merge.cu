@@ -71,9 +71,11 @@ __device__ __forceinline__ void merge_row(const Launch& launch, const Item& item
       if (channel + i < p.value_width) store_float(to + i * p.out.stride[3], p.out.dtype, o[i]);
     }
   } else if (p.out.dtype == DType::kBFloat16) {
-    *reinterpret_cast<uint2*>(to) = make_uint2(ptx::make_pair<DType::kBFloat16>(o[0], o[1]), ptx::make_pair<DType::kBFloat16>(o[2], o[3]));
+    *reinterpret_cast<uint2*>(to) =
+        make_uint2(ptx::make_pair<DType::kBFloat16>(o[0], o[1]), ptx::make_pair<DType::kBFloat16>(o[2], o[3]));
   } else {
-    *reinterpret_cast<uint2*>(to) = make_uint2(ptx::make_pair<DType::kFloat16>(o[0], o[1]), ptx::make_pair<DType::kFloat16>(o[2], o[3]));
+    *reinterpret_cast<uint2*>(to) =
+        make_uint2(ptx::make_pair<DType::kFloat16>(o[0], o[1]), ptx::make_pair<DType::kFloat16>(o[2], o[3]));
   }
 }
 
@@ -88,7 +90,8 @@ __device__ __forceinline__ void clear_padding(const AttentionProblem& p, int war
     const TokenSpan span = queries.span(request);
     for (int64_t i = int64_t{span.used} * p.heads + task % parts; i < int64_t{span.owned} * p.heads; i += parts) {
       const QueryRow row{request, span.first + static_cast<int>(i / p.heads), static_cast<int>(i % p.heads)};
-      for (int c = lane_index(); c < p.value_width; c += 32) store_float(p.out.at(request, row.token, row.head, c), p.out.dtype, 0);
+      for (int c = lane_index(); c < p.value_width; c += 32)
+        store_float(p.out.at(request, row.token, row.head, c), p.out.dtype, 0);
       if (lane_index() == 0) p.store_statistics(row, -kInfinity, -kInfinity);
     }
   }
@@ -105,7 +108,8 @@ __global__ void __launch_bounds__(32 * kWarps) merge(const __grid_constant__ Lau
   clear_padding(p, warp, warps);
 
   int split_items = schedule.splits > 1 ? p.queries.requests * schedule.blocks * p.kv_heads : 0;
-  if (schedule.plan) split_items = clamp_to(schedule.plan[p.queries.requests].first_split_item, 0, schedule.max_partials);
+  if (schedule.plan)
+    split_items = clamp_to(schedule.plan[p.queries.requests].first_split_item, 0, schedule.max_partials);
   const int chunks = ceil_div(p.value_width, 4 * kChannelLanes);
   const int tasks_per_item = item_rows * chunks;
   // A warp keeps to one item, which it has to find only once.
@@ -135,8 +139,10 @@ void launch_merge(const Gpu& gpu, const Launch& launch, int64_t items) {
   const bool many_splits = likely_splits > 2 * kLoadsInFlight;
   const int64_t tasks = items * item_rows * ceil_div(p.value_width, many_splits ? 16 : 128);
   const int blocks_each = schedule.plan && items >= schedule.workers ? 2 : 8;
-  const auto blocks = static_cast<unsigned>(min_of<int64_t>(ceil_div(tasks, kWarps), int64_t{blocks_each} * gpu.multiprocessors()));
-  gpu.launch(many_splits ? merge<4> : merge<32>, {.blocks = dim3(blocks), .threads = 32 * kWarps, .overlap = true}, launch, item_rows);
+  const auto blocks =
+      static_cast<unsigned>(min_of<int64_t>(ceil_div(tasks, kWarps), int64_t{blocks_each} * gpu.multiprocessors()));
+  gpu.launch(many_splits ? merge<4> : merge<32>, {.blocks = dim3(blocks), .threads = 32 * kWarps, .overlap = true},
+             launch, item_rows);
 }
 
 }  // namespace attnkit::cuda

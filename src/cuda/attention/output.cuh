@@ -44,7 +44,8 @@ __device__ __forceinline__ void store_row(const Launch& launch, const Unit& unit
     for (int j = 0; j + 4 <= kGroups; j += 4) {
       uint32_t x[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) x[i] = ptx::make_pair<kType>(o[j + i][2 * half] * factor, o[j + i][2 * half + 1] * factor);
+      for (int i = 0; i < 4; ++i)
+        x[i] = ptx::make_pair<kType>(o[j + i][2 * half] * factor, o[j + i][2 * half + 1] * factor);
       transpose_in_quad(x);
       if (8 * (j + t) < channels) reinterpret_cast<uint4*>(to)[j + t] = make_uint4(x[0], x[1], x[2], x[3]);
     }

@@ -41,7 +41,8 @@ __device__ Estimate estimate(const Launch& launch, int chunk) {
     const RequestLoad load = measure(launch, first + lane_index());
     for (int from = 0; from < min_of(32, requests - first); ++from) {
       mine.add({__shfl_sync(kWholeWarp, load.items, from), __shfl_sync(kWholeWarp, load.longest, from),
-                __shfl_sync(kWholeWarp, load.mean, from)}, chunk);
+                __shfl_sync(kWholeWarp, load.mean, from)},
+               chunk);
     }
   }
   memcpy(by_warp[warp][lane_index()], &mine, sizeof mine);
@@ -91,7 +92,8 @@ __global__ void __launch_bounds__(32 * kMostWarps) make_plan(const __grid_consta
   // Positive floats order as their bits do. Of equals, the first candidate wins, which is not to split.
   const int own_chunk = candidate_chunk(lane_index(), total_steps, launch.schedule.workers);
   const int steps = bits_as<int>(estimate(launch, own_chunk).steps(launch.schedule));
-  const int best = __ffs(static_cast<int>(__ballot_sync(kWholeWarp, steps == __reduce_min_sync(kWholeWarp, steps)))) - 1;
+  const int best =
+      __ffs(static_cast<int>(__ballot_sync(kWholeWarp, steps == __reduce_min_sync(kWholeWarp, steps)))) - 1;
   const int chunk = __shfl_sync(kWholeWarp, own_chunk, best);
 
   PlanEntry totals{};

@@ -50,7 +50,8 @@ ATTNKIT_INLINE int candidate_chunk(int candidate, float total_steps, int workers
   if (candidate == 0) return kMaxLength;
   const auto waves = static_cast<float>(1 + (candidate - 1) % kMaxSplitWaves);
   const int slack = (candidate - 1) / kMaxSplitWaves;
-  const float chunk = total_steps / (waves * static_cast<float>(workers)) * (1 + static_cast<float>(slack * slack) / 80);
+  const float chunk =
+      total_steps / (waves * static_cast<float>(workers)) * (1 + static_cast<float>(slack * slack) / 80);
   return static_cast<int>(clamp_to(ceilf(chunk), 1.F, static_cast<float>(1 << 24)));
 }
 

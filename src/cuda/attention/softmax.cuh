@@ -1,6 +1,6 @@
 // Masks and the online softmax, on tensor-core accumulators. A warp holds 16 query rows as kGroups groups of 8 keys; in
-// each group a lane has keys 2t and 2t + 1 of rows g and g + 8, where g = lane / 4 and t = lane % 4. mma and wgmma agree
-// on this, so all kernels share this file.
+// each group a lane has keys 2t and 2t + 1 of rows g and g + 8, where g = lane / 4 and t = lane % 4. mma and wgmma
+// agree on this, so all kernels share this file.
 #pragma once
 
 #include "cuda/attention/unit.cuh"
@@ -55,7 +55,8 @@ __device__ __forceinline__ void mask_scores(const Unit& unit, int tile, const ui
 #pragma unroll
     for (int word = 0; word < kKeys / 32; ++word) {
       const int start = first + 32 * word;
-      const uint32_t seen = (present[word] & bit_range(entries.begin - start, entries.end - start)) >> (lane_index() % 4 * 2);
+      const uint32_t seen =
+          (present[word] & bit_range(entries.begin - start, entries.end - start)) >> (lane_index() % 4 * 2);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (!(seen >> (i / 2 * 8 + i % 2) & 1)) s[4 * word + i / 2][2 * half + i % 2] = -kInfinity;
@@ -70,15 +71,18 @@ struct Softmax {
   float sum[2] = {0, 0};                    // over this lane's keys only
 
   // Replaces scores with weights, and gives the factors that bring earlier sums to the new maxima.
-  template <int kGroups>
+  template <bool kMayBeModified, int kGroups>
   __device__ __forceinline__ void update(const Launch& launch, float (&s)[kGroups][4], float (&rescale)[2]) {
-    const float to_log2 = launch.modified ? kLog2E : launch.problem.scale * kLog2E;
+    const bool modified = kMayBeModified && launch.modified;
+    const float to_log2 = modified ? kLog2E : launch.problem.scale * kLog2E;
     float base[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float m = max[half];
+      float chains[2] = {max[half], s[0][2 * half + 1]};
 #pragma unroll
-      for (int j = 0; j < kGroups; ++j) m = fmaxf(m, fmaxf(s[j][2 * half], s[j][2 * half + 1]));
+      for (int i = 0; i < 2 * kGroups; ++i)
+        chains[i % 2] = i == 1 ? chains[1] : fmaxf(chains[i % 2], s[i / 2][2 * half + i % 2]);
+      float m = fmaxf(chains[0], chains[1]);
       m = fmaxf(m, __shfl_xor_sync(kWholeWarp, m, 1));
       m = fmaxf(m, __shfl_xor_sync(kWholeWarp, m, 2));
       base[half] = m == -kInfinity ? 0 : m;
@@ -86,7 +90,7 @@ struct Softmax {
       max[half] = m;
     }
     // A mask can put a whole row near -FLT_MAX, where only subtracting first is exact.
-    if (launch.modified) {
+    if (modified) {
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i) s[i / 4][i % 4] -= base[i % 4 / 2];
       base[0] = base[1] = 0;

@@ -16,7 +16,9 @@ __device__ __forceinline__ int find_request(const PlanEntry* plan, int requests,
   for (int count = requests; count > 1;) {
     const int step = ceil_div(count, 32);
     const int probe = lane_index() * step;
-    const int skipped = (31 - __clz(__ballot_sync(kWholeWarp, probe == 0 || (probe < count && plan[first + probe].*sum <= index)))) * step;
+    const int skipped =
+        (31 - __clz(__ballot_sync(kWholeWarp, probe == 0 || (probe < count && plan[first + probe].*sum <= index)))) *
+        step;
     first += skipped;
     count = min_of(step, count - skipped);
   }
@@ -57,7 +59,8 @@ struct RequestWork {
     const int block_rows = launch.schedule.block_rows;
     if (index < 0 || index >= items(p) || entry.splits < 1) return {};
     const int64_t first_partial = entry.first_partial + int64_t{index} * entry.splits;
-    if (entry.splits > 1 && (first_partial < 0 || first_partial + entry.splits > launch.schedule.max_partials)) return {};
+    if (entry.splits > 1 && (first_partial < 0 || first_partial + entry.splits > launch.schedule.max_partials))
+      return {};
 
     const int section = p.kv_heads % 8 == 0 ? 8 : p.kv_heads;
     const int block = blocks - 1 - index / section % blocks;
@@ -93,7 +96,10 @@ __device__ __forceinline__ RequestWork find_work(const Launch& launch, int32_t P
   const int items = schedule.blocks * p.kv_heads;
   const int units = items * schedule.splits;
   const int request = index / (sum == &PlanEntry::first_unit ? units : items);
-  return {request, p.queries.span(request), schedule.blocks, {request * units, request * items, request * units, schedule.splits}};
+  return {request,
+          p.queries.span(request),
+          schedule.blocks,
+          {request * units, request * items, request * units, schedule.splits}};
 }
 
 __device__ __forceinline__ int count_units(const Launch& launch) {
@@ -102,7 +108,8 @@ __device__ __forceinline__ int count_units(const Launch& launch) {
   if (!schedule.plan) return p.queries.requests * schedule.blocks * p.kv_heads * schedule.splits;
   // A foreign plan must not keep the card busy for ever.
   const int64_t most = (schedule.blocks_for(p, static_cast<int>(p.queries.total())) + p.queries.requests) * p.kv_heads;
-  return static_cast<int>(clamp_to<int64_t>(schedule.plan[p.queries.requests].first_unit, 0, most + schedule.max_partials));
+  return static_cast<int>(
+      clamp_to<int64_t>(schedule.plan[p.queries.requests].first_unit, 0, most + schedule.max_partials));
 }
 
 // A block's unit in each round. Rounds go back and forth, so that units of falling length add up evenly.
