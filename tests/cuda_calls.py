@@ -3,10 +3,10 @@
 import dataclasses
 
 import torch
-from helpers import BF16, FP8, FP32, INT8, PACKED_BYTES, ints, offsets, poisoned, randn
+from helpers import BF16, FP16, FP8, FP32, INT8, PACKED_BYTES, ints, offsets, poisoned, randn
 
 import attnkit
-from attnkit import Cache, Compressor, Format, KeyStream, reference
+from attnkit import Cache, Compressor, Format, KeyStream, MlaWeights, Projection, reference
 
 PAGES, PAGE_SIZE, TOKENS = 27, 16, 6
 KV_LENS = ([140, 9, 70], [3, 144, 0], [33, 64, 129])
@@ -128,8 +128,56 @@ def index_topk(step):
     }
 
 
+def _layer():
+    """2 heads, 128 hidden channels, latents of 64, and heads of 32 plain, 16 rotary and 32 value channels."""
+    q_up = Projection((20 * torch.randn(96, 64)).to(INT8), scale=0.01 * torch.rand(96))
+    matrices = {"kv_down": randn(80, 128), "q_down": randn(64, 128), "k_up": randn(2, 32, 64), "v_up": randn(2, 32, 64)}
+    return MlaWeights(**matrices, q_up=q_up, q_norm=randn(64), kv_norm=randn(64))
+
+
+def mla_preprocess(step):
+    inputs = {"hidden": randn(TOKENS, 128), "weights": _layer(), "cos": randn(TOKENS, 16), "sin": randn(TOKENS, 16)}
+    outputs = {"cache": _rows(1, 80), "slots": _slots(), "out": poisoned((TOKENS, 2, 80), BF16)}
+    return attnkit.mla_preprocess, inputs | outputs
+
+
+def mla_project_values(step):
+    out = poisoned((TOKENS, 2, 32), BF16)
+    return attnkit.mla_project_values, {"latents": randn(TOKENS, 2, 64), "weights": _layer(), "out": out}
+
+
+def mla_expand(step):
+    outputs = {"k": poisoned((TOKENS, 2, 48), BF16), "v": poisoned((TOKENS, 2, 32), BF16)}
+    return attnkit.mla_expand, {"cache": _rows(1, 80), "slots": _slots(), "weights": _layer()} | outputs
+
+
+def unpad(step):
+    outputs = {"cu_seqlens": poisoned([4], torch.int32), "padding_offsets": poisoned([TOKENS], torch.int32)}
+    inputs = {"padded": randn(3, 4, 40), "lens": ints(Q_LENS[step])}
+    return attnkit.unpad, inputs | outputs | {"out": poisoned((TOKENS, 40), BF16)}
+
+
+def repad(step):
+    return attnkit.repad, {"packed": randn(TOKENS, 40), "lens": ints(Q_LENS[step]), "out": poisoned((3, 4, 40), BF16)}
+
+
+def last_tokens(step):
+    out = poisoned((3, 40), BF16)
+    return attnkit.last_tokens, {"packed": randn(TOKENS, 40), "lens": ints(Q_LENS[step]), "out": out}
+
+
+def la_preprocess(step):
+    outputs = {f"out_{name}": poisoned((1, 2, 8, 32), FP16) for name in "qkv"}
+    return attnkit.la_preprocess, {name: randn(1, TOKENS, 2, 32) for name in "qkv"} | outputs | {"align": 8}
+
+
 PLANNED = {call.__name__: call for call in (paged_attention, attention, mla_attention, sparse_mla_attention)}
 CALLS = PLANNED | {
     call.__name__: call
-    for call in (merge_attention, write_kv, write_mla, read_cache, rope, hadamard, compress_kv, index_topk)
+    for family in (
+        (merge_attention, write_kv, write_mla, read_cache),
+        (rope, hadamard, compress_kv, index_topk),
+        (mla_preprocess, mla_project_values, mla_expand, unpad, repad, last_tokens, la_preprocess),
+    )
+    for call in family
 }
