@@ -1,0 +1,43 @@
+"""Calls that must reach the wgmma kernels, in shapes that make a block reuse its barriers across units."""
+
+from functools import partial
+
+import pytest
+from attention_cases import SINKS, gqa, mla, sparse
+from helpers import FP8, FP16
+
+import attnkit
+from attnkit import Format
+
+pytestmark = pytest.mark.emulated
+
+UNEVEN = [70, 0, 1, 200, 64, 129, 0, 0, 33, 65, 128, 5, 90, 17]
+
+
+def two_streams(cache, **options):
+    recent = {"kv_lens": UNEVEN, "window": (69, 0), "cache": cache}
+    return sparse(recent, {"kv_lens": UNEVEN[::-1], "topk": 70, "invalid": 0.2, "cache": cache}, sinks=SINKS, **options)
+
+
+prefill = partial(gqa, heads=2, kv_heads=1, causal=True, page_size=7)
+CASES = {
+    "64x512": partial(two_streams, None, heads=40),
+    "64x512_fp8": partial(two_streams, {"dtype": Format.FP8_V4}, heads=64),
+    "64x576": partial(mla, [700, 3, 0, 70], [2, 3, 1, 1], heads=40, causal=True, page_size=5),
+    "64x576 apart": partial(mla, [600], heads=64, rope=64, cache={"rope": 64}, dtype=FP16),
+    "64x576_fp8": partial(mla, [2100], heads=64, cache={"dtype": Format.FP8_V32}, batch_invariant=True),
+    "64x576_fp8 plain": partial(mla, [300, 65], heads=128, cache={"dtype": FP8, "scale": "token"}, dtype=FP16),
+    "128x64": partial(prefill, [800], [700], width=64),
+    "128x128": partial(prefill, [900, 0, 130], [70, 20, 130], width=128, window=(500, 0), sinks=SINKS),
+    "128x192": partial(prefill, [300], [150], width=192, value_width=128, addressing="dense", form="batched"),
+    "128x256": partial(prefill, [400], [70], width=256, dtype=FP16),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_wgmma_kernel(best_backend, name):
+    if best_backend.kernel_set != "sm90":
+        pytest.skip("needs a Hopper GPU or the emulator")
+    case = CASES[name]()
+    assert attnkit.describe(case.operator, **case.on(best_backend)).kernel == f"sm90/wgmma_{name.split()[0]}"
+    case.check(best_backend)
