@@ -12,6 +12,9 @@ VENV ?= .venv
 BUILD ?= build/local
 CUDA ?= AUTO
 ARGS ?= --quick
+# One architecture builds soonest: this machine's, or else sm_80, whose PTX serves every later card.
+CUDAARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | \
+	grep -Ex '[89][0-9]|[0-9]{3}' | sort -u | paste -sd ';' -),80)
 
 BIN := $(abspath $(VENV))/bin
 # Not an export, which make itself ignores when it looks for a command.
@@ -20,7 +23,7 @@ INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
 HAS_GPU := $(RUN) python -c 'import attnkit, sys; sys.exit(len(attnkit.devices()) == 1)'
 GPU_SUITE := $(RUN) python -m pytest --device cuda
 DEFINES := -Ccmake.define.ATTNKIT_CUDA=$(CUDA) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	$(if $(CUDAARCHS),-Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)")
+	-Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)"
 
 .PHONY: bench test test-gpu lint build cpp-tests clean
 .NOTPARALLEL:

@@ -42,9 +42,9 @@ def test_info_lists_every_kernel_set(capsys):
         assert ", ".join(found.kernel_sets) in printed
 
 
-def test_bench_reports_each_kernel_set_with_peers_and_baseline(device, bench, tmp_path, capsys):
+def test_bench_reports_each_kernel_set_with_its_peers(device, bench, tmp_path, capsys):
     picture = tmp_path / "roofline.png"
-    status, printed, results = bench(f"gqa-decode-nz --shape requests=2 keys=256 --kernel-set all --roofline {picture}")
+    status, printed, results = bench(f"gqa-decode --shape requests=2 keys=256 --kernel-set all --roofline {picture}")
     assert status == 0
     assert [result["kernel_set"] for result in results] == list(device.info.kernel_sets)
     for result in results:
@@ -54,11 +54,19 @@ def test_bench_reports_each_kernel_set_with_peers_and_baseline(device, bench, tm
         assert result["operations"] == 2 * 2 * 256 * 32 * 2 * 128
         limits = result["bytes"] / result["ceilings"]["read"], result["operations"] / result["ceilings"]["float"]
         assert result["floor"] == pytest.approx(max(limits))
-        assert list(result["baselines"]) == ["gqa-decode"]
         assert result["peers"], result["peer_failures"]
     assert picture.read_bytes().startswith(b"\x89PNG")
     assert main(["tables", str(tmp_path / "run.json")]) == 0
     assert capsys.readouterr().out.strip() in printed
+
+
+def test_bench_times_baselines_and_stages(bench):
+    status, printed, (layout,) = bench("gqa-decode-nz --shape requests=1 keys=100")
+    assert (status, list(layout["baselines"])) == (0, ["gqa-decode"])
+    assert "x gqa-decode" in printed
+    status, printed, (layer,) = bench("v4-layer --shape requests=1 context=4096 --peers none")
+    assert (status, list(layer["stages"]), layer["peers"]) == (0, ["compressor", "indexer", "attention"], {})
+    assert "| - indexer" in printed
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class Case:
     quick: bool = False
     """Part of `attnkit bench --quick`."""
     baseline: "Case | None" = None
-    """Another case of ours, timed in turn with this one."""
+    """Another case of ours, timed in turn with this one in place of its peers."""
 
 
 def row_error(actual: Any, expected: Any, tolerance: float) -> float:

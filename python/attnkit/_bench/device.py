@@ -22,7 +22,7 @@ def _normals(dtype: str, scale: float) -> NDArray[Any]:
     if (dtype, scale) == ("float32", 1):
         return np.random.default_rng(0).standard_normal(_DISTINCT_NORMALS, np.float32)
     values = _normals("float32", 1) * scale
-    return (np.clip(np.rint(values), -127, 127) if dtype == "int8" else values).astype(dtype)
+    return np.asarray(np.clip(np.rint(values), -127, 127) if dtype == "int8" else values, dtype)
 
 
 class Device:
@@ -98,4 +98,4 @@ def to_torch(array: Array) -> Any:
     import torch
 
     same_size = "uint8" if array.dtype.itemsize == 1 else f"int{8 * array.dtype.itemsize}"
-    return torch.from_dlpack(array.view(same_size).__dlpack__()).view(getattr(torch, dtype_of(array)))
+    return torch.utils.dlpack.from_dlpack(array.view(same_size).__dlpack__()).view(getattr(torch, dtype_of(array)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .runner import Result
 
-_CEILINGS = {"read": "reads {} GB/s", "copy": "copies {} GB/s", "float": "{} GFLOP/s", "int8": "{} int8 GOP/s"}
+_CEILINGS = {"read": "{} GB/s read", "copy": "{} GB/s copied", "float": "{} GFLOP/s", "int8": "{} int8 GOP/s"}
 
 
 @dataclass
@@ -89,11 +89,11 @@ def _timing_table(results: Sequence[Result], unit: str, per_second: float) -> st
 
 def markdown(report: Report) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    parts = [f"{report.title()}; {versions}; {report.date}."]
+    parts = [f"### {report.title()}", f"{report.date}, {versions}."]
     for kernel_set, results in report.timed().items():
         ceilings = ", ".join(_CEILINGS[name].format(_figure(rate / 1e9)) for name, rate in _ceilings(results).items())
         unit = ("ms", 1e3) if report.device == "cpu" else ("us", 1e6)
-        parts += [f"Kernel set `{kernel_set}`. The machine {ceilings}.", _timing_table(results, *unit)]
+        parts += [f"Kernel set `{kernel_set}`, under ceilings of {ceilings}.", _timing_table(results, *unit)]
     notes = [f"- FAILED: {r.case} on {r.kernel_set}: {r.failure}" for r in report.results if r.failure]
     notes += [f"- {r.case} has no {peer}: {why}" for r in report.results for peer, why in r.peer_failures.items()]
     return "\n\n".join([*parts, "\n".join(dict.fromkeys(notes))]).rstrip()

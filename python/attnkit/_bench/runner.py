@@ -17,7 +17,7 @@ from .machine import Machine, Probe, Run
 _PEER_SLACK = 4  # torch rounds its scores to bfloat16, which we may not
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
 # On the CPU, a case below both of these is so short that cold code would show in its time, so it rotates among copies.
-_SHORT_BYTES, _SHORT_FLOPS, _COPIES = 64 << 20, 4e9, 3
+_SHORT_BYTES, _SHORT_FLOPS, _COPIES = 256 << 20, 2e10, 3
 
 
 @dataclass
@@ -223,7 +223,7 @@ def measure(
             except Exception as error:
                 result.failure = _explain(error)
         if passed := [result for result in results if not result.failure]:
-            peer_failures = _enter_peers(race, machine, copies, wanted_peer)
+            peer_failures = {} if case.baseline else _enter_peers(race, machine, copies, wanted_peer)
             race.run(seconds)
             for result in passed:
                 _read_race(race, machine, case, copies[0], result)

@@ -106,25 +106,29 @@ def sparse(
     )
 
 
+def _million_tokens(**shape: Any) -> Case:
+    """The cost of attention should not depend on the length of the context."""
+    baseline = Case("32K tokens", sparse, {**shape, "rows": (32 << 10) // 4})
+    return Case("sparse-decode-1m", sparse, {**shape, "rows": (1 << 20) // 4}, baseline=baseline)
+
+
 def cases(device_type: str) -> list[Case]:
     hca = {"top_k": 0, "rows": 1024, "ratio": 128}
     if device_type == "cpu":
-        decode = Case("sparse-decode", sparse, {"requests": 8}, quick=True)
         return [
-            decode,
+            Case("sparse-decode", sparse, {"requests": 8}, quick=True),
             Case("sparse-decode-fp8", sparse, {"requests": 8, "storage": "fp8_v4"}),
-            Case("sparse-decode-1m", sparse, {"requests": 8, "rows": 262144}, baseline=decode),
+            _million_tokens(requests=4),
             Case("sparse-prefill", sparse, {"tokens": 256}, quick=True),
             Case("hca-decode", sparse, {"requests": 8, **hca}),
         ]
     v4 = {"requests": 64, "storage": "fp8_v4"}
     v32 = {"heads": 128, "width": 576, "window": 0, "ratio": 1, "top_k": 2048}
-    short_context = Case("8192 rows", sparse, {**v4, "requests": 8})
     return [
         Case("sparse-decode-single", sparse, {**v4, "requests": 1}),
         Case("sparse-decode", sparse, v4, quick=True),
         Case("sparse-decode-16", sparse, {**v4, "heads": 16}),
-        Case("sparse-decode-1m", sparse, {**short_context.shape, "rows": 262144}, baseline=short_context),
+        _million_tokens(requests=16, storage="fp8_v4"),
         Case("sparse-decode-v32", sparse, {"requests": 128, "tokens": 2, **v32, "storage": "fp8_v32"}),
         Case("sparse-prefill", sparse, {"tokens": 4096}, quick=True),
         Case("sparse-prefill-v32", sparse, {"tokens": 4096, **v32, "rows": 32768}),
