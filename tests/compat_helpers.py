@@ -3,8 +3,15 @@
 import contextlib
 import math
 
+import pytest
 import torch
 from helpers import FP16, poisoned, to_device
+
+
+def some_emulated(cases, every):
+    """Parameters of which the slow emulator runs only every so many."""
+    marks = [pytest.mark.emulated]
+    return [pytest.param(case, marks=marks if i % every == 0 else []) for i, case in enumerate(cases)]
 
 
 def softmax_average(scores, values, sink=None):

@@ -7,12 +7,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from compat_helpers import assert_close, atb_layout, call, paged, softmax_average
+from compat_helpers import assert_close, atb_layout, call, paged, softmax_average, some_emulated
 from helpers import BF16, FP16, FP32, INT8, bits, ints, poisoned, randn, refused, shuffled_table, to_device
 
 from attnkit.compat import ascend
-
-pytestmark = pytest.mark.emulated
 
 
 def tiled(masks):
@@ -175,10 +173,8 @@ def atb_case(seed):
     return given, dtype, out * out_scale[:, None], lse
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", some_emulated(range(200), every=8))
 def test_every_variant_matches_atbs_formulas(backend, seed):
-    if backend.kind == "emulator" and seed >= 40:
-        pytest.skip("the emulator takes the first 40 draws")
     given, dtype, expected_out, expected_lse = atb_case(seed)
     out, lse = call(backend, ascend.paged_attention, **given, return_lse=True)
     assert out.dtype == dtype
@@ -213,6 +209,7 @@ def test_the_scale_defaults_to_1_and_an_empty_sequence_owns_no_row(backend):
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0]])
+@pytest.mark.emulated
 def test_a_batch_with_nothing_in_it(backend, lengths):
     cache, table = randn(0, 16, 1, 32), torch.zeros(len(lengths), 0, dtype=torch.int32)
     out = call(backend, ascend.paged_attention, randn(len(lengths), 1, 32), cache, cache, table, lengths)
@@ -357,6 +354,7 @@ def test_errors_use_torch_npus_names(best_backend):
         ("NZ", INT8, ascend.reshape_and_cache, {"kv_cache_cfg": 2}),
     ],
 )
+@pytest.mark.emulated
 def test_reshape_and_cache_copies_to_atbs_offsets(backend, layout, key_type, function, options):
     rows = [(randn(5, 2, 64) * 40).to(key_type), randn(5, 2, 32, dtype=FP16)]
     rows, slots = rows[:1] if function is ascend._npu_reshape_and_cache_siso else rows, ints([19, -1, 0, 47, -7])
@@ -385,6 +383,7 @@ def compressing_call(compress_type, **changes):
 
 
 @pytest.mark.parametrize("compress_type", [1, 2])
+@pytest.mark.emulated
 def test_compressing_writes(backend, compress_type):
     given = compressing_call(compress_type)
     on_device = to_device(given, backend.device)

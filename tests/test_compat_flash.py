@@ -6,14 +6,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from compat_helpers import assert_close, call, paged, softmax_average
+from compat_helpers import assert_close, call, paged, softmax_average, some_emulated
 from helpers import BF16, FP16, bits, empty_cache, ints, offsets, poisoned, randn, refused, shuffled_table, to_device
 
 from attnkit import Format, reference
 from attnkit.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from attnkit.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
-
-pytestmark = pytest.mark.emulated
 
 
 def one_request(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None):
@@ -54,7 +52,7 @@ def rotated(x, cos, sin, positions, interleaved):
     return result
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", some_emulated(range(8), every=3))
 def test_flash_attn_func(backend, seed):
     draw = random.Random(seed)
     dtype, queries, keys = draw.choice([BF16, FP16]), draw.choice([1, 9]), draw.choice([4, 37])
@@ -71,7 +69,7 @@ def test_flash_attn_func(backend, seed):
         assert_close(lse[b], expected[1], dtype)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", some_emulated(range(8), every=3))
 def test_flash_attn_varlen_func(backend, seed):
     draw = random.Random(seed)
     q_lens, kv_lens, options = [3, 1, 0, 6], [21, 0, 4, 5], draw_options(draw, 3)
@@ -89,7 +87,7 @@ def test_flash_attn_varlen_func(backend, seed):
     assert_close(lse, torch.cat([part[1] for part in expected], 1), BF16)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", some_emulated(range(24), every=5))
 def test_flash_attn_with_kvcache(backend, seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -234,6 +232,7 @@ def sparse_rows(q, rows, scale, sink):
 @pytest.mark.parametrize(
     ("kind", "width", "streams"), [(Format.FP8_V32, 576, 1), (Format.FP8_V4, 512, 2), (BF16, 512, 2)]
 )
+@pytest.mark.emulated
 def test_sparse_flash_mla_decode(backend, kind, width, streams):
     q, sink = randn(3, 2, 5, width), torch.tensor([0.5, -math.inf, math.inf, 3, -2])
     caches, lists, lengths = [], [], [ints([20, 7, 0]), ints([3, 20, 0])]
@@ -263,6 +262,7 @@ def test_sparse_flash_mla_decode(backend, kind, width, streams):
 
 
 @pytest.mark.parametrize("width", [512, 576])
+@pytest.mark.emulated
 def test_flash_mla_sparse_fwd(backend, width):
     q, kv, sink, lengths = randn(4, 3, width), randn(50, 1, width), torch.randn(3), ints([70, 9, 0, 70])
     kv[0] = math.nan

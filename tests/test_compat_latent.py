@@ -5,11 +5,9 @@ import math
 import pytest
 import torch
 from compat_helpers import assert_close, atb_layout, call, paged, softmax_average
-from helpers import BF16, FP16, FP32, INT8, ints, poisoned, randn, refused, shuffled_table
+from helpers import BF16, FP16, FP32, INT8, ints, poisoned, randn, refused, shuffled_table, slots_of
 
-from attnkit.compat.ascend import npu_multi_head_latent_attention
-
-pytestmark = pytest.mark.emulated
+from attnkit.compat.ascend import mla_preprocess, npu_multi_head_latent_attention
 
 LENGTHS, PAGE_SIZE, SCALE = [37, 0, 3, 16], 16, 0.04
 
@@ -54,7 +52,7 @@ def expected_results(given, rows, q_lens, causal):
     return (torch.stack(part) for part in zip(*results, strict=True))
 
 
-@pytest.mark.parametrize("cache_mode", [1, 2, 3])
+@pytest.mark.parametrize("cache_mode", [1, pytest.param(2, marks=pytest.mark.emulated), 3])
 @pytest.mark.parametrize(
     ("heads", "calc_type", "mask_type", "status"),
     [
@@ -104,6 +102,39 @@ def test_nz_bytes_may_be_declared_as_bsnd_and_outputs_supplied(backend):
     assert result[0] is output and result[1] is lse
     for actual, expected in zip(result, expected_results(given, rows, [1] * 4, False), strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.emulated
+def test_the_int8_nz_output_of_mla_preprocess_feeds_it(backend):
+    lengths, heads, hidden, q_rank = [21, 9], 8, 128, 64
+    table, pages = shuffled_table(lengths, PAGE_SIZE)
+    slots, tokens = slots_of(table, lengths, PAGE_SIZE).int(), sum(lengths)
+    angles = torch.rand(tokens, 32).repeat(1, 2) * 6
+    layer = {"hiddenState": randn(tokens, hidden), "cos": angles.cos().to(BF16), "sin": angles.sin().to(BF16)}
+    layer |= {"wdqkv": randn(576 + q_rank, hidden) / hidden**0.5, "wuq": randn(heads * 192, q_rank) / q_rank**0.5}
+    layer |= {"wuk": randn(heads, 128, 512) / 512**0.5, "gamma1": 1 + randn(q_rank) / 8, "gamma2": 1 + randn(512) / 8}
+    layer |= {"descale0": None, "descale1": None, "beta1": None, "slotmapping": slots, "quant_mode": "no_quant"}
+
+    def attend(cache_mode, dtype, scales, descales):
+        layout = "NZ" if dtype == INT8 else "BSND"
+        ctkv, k_rope = (
+            atb_layout(poisoned((pages, PAGE_SIZE, 1, width), kind), layout).to(backend.device)
+            for width, kind in ((512, dtype), (64, BF16))
+        )
+        outputs = {"q_out0": poisoned((tokens, heads, 512), dtype), "q_out1": poisoned((tokens, heads, 64), BF16)}
+        caches = {"kv_cache": ctkv, "kv_cache_rope": k_rope, "cache_mode": cache_mode}
+        q_nope, _, q_rope, _, _ = call(backend, mla_preprocess, **layer, **caches, **outputs, **scales)
+        arguments = (q_nope, q_rope, ctkv, k_rope, table, lengths, heads, 192**-0.5, 1)
+        modes = {"qseqlen": lengths, "calc_type": 1, "mask_type": 3, "cache_mode": cache_mode}
+        return call(backend, npu_multi_head_latent_attention, *arguments, **modes, **descales).cpu(), q_nope, ctkv
+
+    exact, q_nope, ctkv = attend("krope_ctkv", BF16, {}, {})
+    ctkv_scale, q_nope_scale = ctkv.nan_to_num().abs().max()[None] / 127, 127 / q_nope.abs().amax((0, 2))
+    descales = {"qk_descale": ctkv_scale.float() / q_nope_scale.float(), "pv_descale": ctkv_scale.float().repeat(heads)}
+    quantised, _, _ = attend("int8_nzcache", INT8, {"ctkv_scale": ctkv_scale, "q_nope_scale": q_nope_scale}, descales)
+
+    errors = (quantised.double() - exact.double()).norm(dim=-1) / exact.double().norm(dim=-1)
+    assert errors.max() < 0.03  # the figure in docs/migrating.md
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,10 @@ import random
 import numpy as np
 import pytest
 import torch
-from compat_helpers import call, paged, softmax_average
+from compat_helpers import call, paged, softmax_average, some_emulated
 from helpers import BF16, FP16, FP32, ints, offsets, poisoned, randn, refused, shuffled_table
 
 from attnkit.compat.ascend import sparse_flash_mla, sparse_flash_mla_metadata
-
-pytestmark = pytest.mark.emulated
 
 
 def laid_out(rows, layout, spare):
@@ -134,10 +132,8 @@ def planner_arguments(given):
     return {"num_heads_q": q.shape[-2], "num_heads_kv": 1, "head_dim": q.shape[-1], **shared}
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", some_emulated(range(100), every=10))
 def test_every_variant_matches_ascends_formulas_with_and_without_a_plan(backend, seed):
-    if backend.kind == "emulator" and seed >= 20:
-        pytest.skip("the emulator takes the first 20 draws")
     given, expected, error, expected_lse = sparse_case(seed)
 
     out, lse = call(backend, sparse_flash_mla, **given, return_softmax_lse=True)
@@ -151,6 +147,7 @@ def test_every_variant_matches_ascends_formulas_with_and_without_a_plan(backend,
     assert torch.equal(planned, out)
 
 
+@pytest.mark.emulated
 def test_the_worked_example_of_a_band_and_compressed_rows(backend):
     ori, cmp = torch.eye(512, dtype=BF16)[None, :9, None], torch.eye(512, dtype=BF16)[None, 9:11, None]
     given = {"ori_kv": ori, "ori_mask_mode": 4, "ori_win_left": 3, "ori_win_right": 0, "sinks": torch.zeros(1)}
