@@ -1,9 +1,10 @@
 # Everything is built in build/local and installed into .venv.
 #
-#   make bench      build, then time a few checked cases on the best device (ARGS="..." replaces --quick)
-#   make test       install what the tests need, then run them on the CPU, and on a GPU if there is one
-#   make test-gpu   the whole suite on the GPU; fails without one
-#   make lint       formatters, linters and the type checker (needs clang-format and clang-tidy)
+#   make bench          build, then time a few checked cases on the best device (ARGS="..." replaces --quick)
+#   make test           install what the tests need, then run them on the CPU, and on a GPU if there is one
+#   make test-gpu       the whole suite on the GPU; fails without one
+#   make sanitize-gpu   every CUDA kernel under compute-sanitizer
+#   make lint           formatters, linters and the type checker (needs clang-format and clang-tidy)
 #
 # CUDA=OFF leaves out the CUDA back end, which is built if nvcc is found. CUDAARCHS="80;90a" picks its architectures.
 
@@ -12,9 +13,8 @@ VENV ?= .venv
 BUILD ?= build/local
 CUDA ?= AUTO
 ARGS ?= --quick
-# One architecture builds soonest: this machine's, or else sm_80, whose PTX serves every later card.
-CUDAARCHS ?= $(or $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | \
-	grep -Ex '[89][0-9]|[0-9]{3}' | sort -u | paste -sd ';' -),80)
+# CMake builds for this machine's GPUs. Without any, one architecture will do: sm_80, whose PTX serves later cards.
+CUDAARCHS ?= $(if $(shell command -v nvidia-smi),,80)
 
 BIN := $(abspath $(VENV))/bin
 # Not an export, which make itself ignores when it looks for a command.
@@ -23,9 +23,9 @@ INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
 HAS_GPU := $(RUN) python -c 'import attnkit, sys; sys.exit(len(attnkit.devices()) == 1)'
 GPU_SUITE := $(RUN) python -m pytest --device cuda
 DEFINES := -Ccmake.define.ATTNKIT_CUDA=$(CUDA) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
-	-Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)"
+	$(if $(CUDAARCHS),-Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)")
 
-.PHONY: bench test test-gpu lint build cpp-tests clean
+.PHONY: bench test test-gpu sanitize-gpu lint build cpp-tests clean
 .NOTPARALLEL:
 
 bench: build
@@ -41,13 +41,16 @@ test-gpu: EXTRAS = [test]
 test-gpu: build
 	$(GPU_SUITE)
 
+sanitize-gpu: build
+	$(RUN) .ci/sanitize-gpu
+
 lint: EXTRAS = [test,lint]
 lint: cpp-tests
 	$(RUN) .ci/lint $(BUILD)
 
 build: $(VENV)/build-tools
-	@echo "Building attnkit. The first time takes some minutes."
-	$(INSTALL) --no-build-isolation -Cbuild-dir=$(BUILD) $(DEFINES) '.$(EXTRAS)'
+	@echo "Building attnkit$(EXTRAS) into $(VENV). The first time takes some minutes."
+	@$(INSTALL) --no-build-isolation -Cbuild-dir=$(BUILD) $(DEFINES) '.$(EXTRAS)'
 
 cpp-tests: build
 	$(RUN) cmake -S . -B $(BUILD) -DATTNKIT_TESTS=ON --log-level=WARNING
@@ -57,10 +60,10 @@ cpp-tests: build
 $(VENV)/build-tools:
 	@$(PYTHON) -c 'import sys; sys.exit("attnkit needs Python 3.11 or later: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) 'pip>=23.1' scikit-build-core nanobind
-	cmake --version 2>/dev/null | grep -Eq 'version (3\.(2[5-9]|[3-9][0-9])|[4-9])' || $(INSTALL) cmake
-	command -v ninja >/dev/null || $(INSTALL) ninja
-	touch $@
+	@$(INSTALL) 'pip>=23.1' scikit-build-core nanobind
+	@cmake --version 2>/dev/null | grep -Eq 'version (3\.(2[5-9]|[3-9][0-9])|[4-9])' || $(INSTALL) cmake
+	@command -v ninja >/dev/null || $(INSTALL) ninja
+	@touch $@
 
 clean:
 	rm -rf $(BUILD)

@@ -61,8 +61,6 @@ def _cache_bytes() -> int:
 
 
 class Cpu(Machine):
-    _PROBE_LOOPS = 400_000  # a few milliseconds
-
     def __init__(self, device: Device, threads: int) -> None:
         super().__init__(device, threads or _native.bench.cpu_threads())
         memory = device.normal((max(3 * _cache_bytes(), 256 << 20) // 2,))
@@ -75,7 +73,7 @@ class Cpu(Machine):
     def _find_fastest(self, kernel_set: str, int8: bool) -> Probe:
         probes = []
         for instruction in _native.bench.cpu_instructions(kernel_set, int8):
-            run = functools.partial(_native.bench.cpu_multiply, instruction, self._PROBE_LOOPS, self.threads)
+            run = functools.partial(_native.bench.cpu_multiply, instruction, self.threads)
             probes.append(Probe(run, run()))
         return max(probes, key=lambda probe: probe.amount / min(self.seconds(probe.run) for _ in range(5)))
 

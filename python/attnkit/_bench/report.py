@@ -96,6 +96,8 @@ def markdown(report: Report) -> str:
         parts += [f"Kernel set `{kernel_set}`, under ceilings of {ceilings}.", _timing_table(results, *unit)]
     notes = [f"- FAILED: {r.case} on {r.kernel_set}: {r.failure}" for r in report.results if r.failure]
     notes += [f"- {r.case} has no {peer}: {why}" for r in report.results for peer, why in r.peer_failures.items()]
+    if beaten := dict.fromkeys(r.case for r in report.results if r.seconds and r.floor > 1.1 * r.seconds):
+        notes.append(f"- {', '.join(beaten)} beat the floor, so something else was probably using the machine.")
     return "\n\n".join([*parts, "\n".join(dict.fromkeys(notes))]).rstrip()
 
 

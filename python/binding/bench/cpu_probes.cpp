@@ -18,17 +18,20 @@ namespace attnkit::python {
 namespace {
 
 constexpr int kLineBytes = 64;
+// Threads take pieces as they finish others, because cores need not be equally fast.
+constexpr int kPiecesPerThread = 16;
 
 // One load brings in a whole cache line, so this is the limit for every instruction set. A core needs several streams
 // to keep enough lines in flight.
 uint64_t read_memory(uintptr_t address, int64_t bytes, int threads) {
   constexpr int kStreams = 8;
   const auto* memory = reinterpret_cast<const uint8_t*>(address);
-  const int64_t stream_bytes = bytes / threads / kStreams;
+  const int pieces = threads * kPiecesPerThread;
+  const int64_t stream_bytes = bytes / pieces / kStreams;
   uint64_t sum = 0;
-#pragma omp parallel for num_threads(threads) reduction(+ : sum)
-  for (int thread = 0; thread < threads; ++thread) {
-    const uint8_t* first = memory + stream_bytes * kStreams * thread;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(+ : sum)
+  for (int piece = 0; piece < pieces; ++piece) {
+    const uint8_t* first = memory + stream_bytes * kStreams * piece;
     for (int64_t at = 0; at < stream_bytes; at += kLineBytes) {
       for (int stream = 0; stream < kStreams; ++stream) sum += first[stream * stream_bytes + at];
     }
@@ -36,6 +39,7 @@ uint64_t read_memory(uintptr_t address, int64_t bytes, int threads) {
   return sum;
 }
 
+// A piece to a thread, since memcpy bypasses the caches only for large ones.
 void copy_memory(uintptr_t to, uintptr_t from, int64_t bytes, int threads) {
   const int64_t share = bytes / threads;
 #pragma omp parallel for num_threads(threads)
@@ -145,11 +149,13 @@ std::vector<int> allowed_instructions(std::string_view kernel_set, bool int8) {
 }
 
 // Returns the operations done.
-int64_t multiply(int index, int64_t loops, int threads) {
+int64_t multiply(int index, int threads) {
+  constexpr int64_t kLoops = 100'000;  // some milliseconds in all
   const Instruction& instruction = instructions().at(index);
-#pragma omp parallel for num_threads(threads)
-  for (int thread = 0; thread < threads; ++thread) instruction.loop(loops);
-  return 2 * loops * kSums * instruction.products * threads;
+  const int pieces = threads * kPiecesPerThread;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (int piece = 0; piece < pieces; ++piece) instruction.loop(kLoops);
+  return 2 * kLoops * kSums * instruction.products * pieces;
 }
 
 }  // namespace
