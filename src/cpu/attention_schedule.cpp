@@ -38,7 +38,7 @@ class RowCut {
 // A slot's KV heads usually lie side by side, so a block with few rows takes several and reads memory in long spans.
 int most_heads_per_block(const AttentionProblem& problem, int rows) {
   // Two fetches must fit well within the second-level cache.
-  const int most_channels = heads_lie_apart(problem) ? 512 : 2048;
+  const int most_channels = (heads_lie_apart(problem) ? 512 : 2048) / (problem.compute_type == DType::kFloat32 ? 2 : 1);
   for (int i = 0; i < problem.stream_count; ++i) {
     if (problem.streams[i].table.stride[1] != 0 || problem.streams[i].lens.stride[1] != 0) return 1;
   }

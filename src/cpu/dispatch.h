@@ -36,8 +36,10 @@ auto with_set([[maybe_unused]] KernelSet set, Visitor visit) {
   return visit.template operator()<KernelSet::kPortable>();
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `kernel` names a template
 #define ATTNKIT_KERNEL(set, kernel) \
   ::attnkit::cpu::with_set(set, []<::attnkit::cpu::KernelSet kSet>() { return &kernel<kSet>; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 // A string literal as a template argument.
 struct KernelName {

@@ -140,7 +140,7 @@ class LineList {
   }
 
  private:
-  static constexpr int kCapacity = 4096;
+  static constexpr int kCapacity = 8192;
 
   struct Axis {
     int extent;
