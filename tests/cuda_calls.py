@@ -3,7 +3,7 @@
 import dataclasses
 
 import torch
-from helpers import BF16, FP16, FP8, FP32, INT8, PACKED_BYTES, ints, offsets, poisoned, randn
+from helpers import BF16, FP8, FP16, FP32, INT8, PACKED_BYTES, ints, offsets, poisoned, randn
 
 import attnkit
 from attnkit import Cache, Compressor, Format, KeyStream, MlaWeights, Projection, reference

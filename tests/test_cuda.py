@@ -140,7 +140,7 @@ def test_each_tensor_that_is_on_the_host_is_refused(name, best_backend):
     operator, arguments = build(name, 0, best_backend)
     before = snapshot(arguments)
     for path, stray in tensors_in(arguments).items():
-        if path.startswith("weights.") and name != "mla_preprocess" or path == "weights.v_up":
+        if (path.startswith("weights.") and name != "mla_preprocess") or path == "weights.v_up":
             continue  # each operator looks at only some of a layer's weights
         with pytest.raises(attnkit.ArgumentError, match="is on cpu"):
             operator(**replaced(arguments, lambda tensor, stray=stray: tensor.cpu() if tensor is stray else tensor))
