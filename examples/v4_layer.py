@@ -79,8 +79,8 @@ class V4Layer:
         attnkit.write_mla(turn(m.kv_norm(m.kv_proj(x))).flatten(0, 1), None, self.recent.cache, slots.flatten())
         window = replace(self.recent.after(self.tokens), window=(m.sliding_window - 1, 0))
 
-        compressed = self.compressed and self.compressed.extend(x, self.tokens)
-        if self.keys:
+        compressed = self.compressed.extend(x, self.tokens) if self.compressed else None
+        if compressed and self.keys:
             indexer = m.compressor.indexer
             u = turn(indexer.q_b_proj(latent).view(requests, count, -1, indexer.head_dim))
             if self.fp8:
@@ -98,14 +98,14 @@ def small_model(layer_type: str) -> Any:
     """One layer at the real head widths, window and ratios."""
     from transformers import DeepseekV4Config, DeepseekV4Model
 
-    sizes = {"vocab_size": 8, "hidden_size": 64, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2}
-    heads = {"num_attention_heads": 4, "index_n_heads": 32, "index_topk": 32}
-    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "mlp_layer_types": ["moe"]}
-    yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536}
-    config = DeepseekV4Config(
-        num_hidden_layers=1, layer_types=[layer_type], rope_parameters=yarn, **sizes, **heads, **experts
-    )
-    return DeepseekV4Model(config).eval().requires_grad_(False)
+    options: dict[str, Any] = {
+        **{"vocab_size": 8, "hidden_size": 64, "q_lora_rank": 32, "o_lora_rank": 32, "o_groups": 2},
+        **{"num_attention_heads": 4, "index_n_heads": 32, "index_topk": 32},
+        **{"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "mlp_layer_types": ["moe"]},
+        "rope_parameters": {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 65536},
+    }
+    model: Any = DeepseekV4Model(DeepseekV4Config(num_hidden_layers=1, layer_types=[layer_type], **options))
+    return model.eval().requires_grad_(False)
 
 
 def rotary_tables(model: Any, module: Any, tokens: int) -> tuple[Tensor, Tensor]:
@@ -115,7 +115,8 @@ def rotary_tables(model: Any, module: Any, tokens: int) -> tuple[Tensor, Tensor]
 
 def main() -> None:
     torch.manual_seed(0)
-    model, seen = small_model("compressed_sparse_attention"), {}
+    model = small_model("compressed_sparse_attention")
+    seen: dict[str, Any] = {}
     module = model.layers[0].self_attn
     module.register_forward_hook(lambda _, __, kwargs, out: seen.update(kwargs, out=out[0]), with_kwargs=True)
     model(inputs_embeds=torch.randn(2, 300, model.config.hidden_size))

@@ -6,6 +6,7 @@
 #include "cuda/gpu.h"
 #include "cuda/ptx.cuh"
 #include "cuda/rotations.cuh"
+#include "cuda/store_row.cuh"
 
 namespace attnkit {
 namespace cuda {
@@ -69,35 +70,9 @@ __device__ __forceinline__ float sum_across_block(float x) {
   return total;
 }
 
-// Every thread of the block calls this with its channel of the row.
-__device__ __forceinline__ void store_channel(const CacheRows& cache, Slot slot, int c, float x) {
-  __shared__ uint32_t largest[kMaxCompressedWidth / 32];  // the bits of each warp's largest magnitude
-  const RowPart& part = cache.main;
-  const bool in_main = c < part.width;
-  float scale = 1;
-  if (part.writer_picks_scales()) {
-    const uint32_t in_warp = __reduce_max_sync(~0U, bits_as<uint32_t>(in_main ? fmaxf(fabsf(x), 0) : 0.F));
-    if (c % 32 == 0) largest[c / 32] = in_warp;
-    __syncthreads();
-    const int first = c >> part.group_shift << part.group_shift;  // a group is whole warps, or the whole row
-    uint32_t in_group = 0;
-    for (int at = first; at < min_of(first + (1 << part.group_shift), part.width); at += 32) {
-      in_group = max_of(in_group, largest[at / 32]);
-    }
-    scale = part.pick_scale(bits_as<float>(in_group));
-    if (in_main && c == first) part.store_scale(slot, 0, c, scale);
-  } else if (in_main) {
-    scale = part.scale(slot, 0, c);
-  }
-  if (in_main) {
-    part.store(slot, 0, c, x, scale);
-  } else if (c < cache.width()) {
-    cache.rope.store(slot, 0, c - part.width, x, 1);
-  }
-}
-
 __global__ void __launch_bounds__(kMaxCompressedWidth) pool_kernel(CompressProblem problem) {
   __shared__ float exchange[kMaxCompressedWidth];
+  __shared__ __align__(16) float finished[kMaxCompressedWidth];
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const TokenChunk chunk = TokenChunks{problem.tokens, problem.stream.ratio}[static_cast<int>(blockIdx.x)];
@@ -124,7 +99,9 @@ __global__ void __launch_bounds__(kMaxCompressedWidth) pool_kernel(CompressProbl
     x[0] = rotary % 2 ? turn_second(exchange[c - 1], x[0], cos, sin) : turn_first(x[0], exchange[c + 1], cos, sin);
   }
   if (problem.hadamard) hadamard_across_block(x, problem.width, exchange);
-  if (slot) store_channel(problem.stream.keys, slot, thread, x[0]);
+  finished[thread] = x[0];
+  __syncthreads();
+  if (thread < 32) store_row(problem.stream.keys, slot, 0, finished);
 }
 
 // A block saves some channels of a chunk of tokens.

@@ -316,10 +316,8 @@ void launch(const Gpu& gpu, const IndexProblem& problem, const IndexBatch& batch
 bool has_aligned_keys(const IndexProblem& problem) {
   const RowPart& part = problem.keys.keys.main;
   const int64_t strips = part.contiguous() ? 0 : part.element_size << part.strip_shift | part.codes.stride[3];
-  return (reinterpret_cast<intptr_t>(part.codes.data) | part.codes.stride[0] | part.codes.stride[1] | strips |
-          part.width * part.element_size) %
-             16 ==
-         0;
+  const int64_t rows = part.codes.stride[0] | part.codes.stride[1] | int64_t{part.width} * part.element_size;
+  return (reinterpret_cast<intptr_t>(part.codes.data) | rows | strips) % 16 == 0;
 }
 
 void rank_keys(const Gpu& gpu, const IndexProblem& problem, const IndexBatch& batch) {

@@ -1,6 +1,7 @@
 // Both operators are bound by memory. A thread moves runs of channels: 8 where the strides allow 16-byte accesses, and
 // otherwise 1.
 #include "core/rope_problem.h"
+#include "cuda/chunks.cuh"
 #include "cuda/gpu.h"
 #include "cuda/ptx.cuh"
 #include "cuda/rotations.cuh"
@@ -9,7 +10,6 @@ namespace attnkit {
 namespace cuda {
 namespace {
 
-constexpr int kVector = 8;
 constexpr int kRopeThreads = 256;
 
 template <int kRun>
@@ -17,17 +17,11 @@ __device__ __forceinline__ void load_run(const View& view, RowIndex row, int cha
   const char* at = view.at(row.batch, row.token, row.head, channel);
   if constexpr (kRun == 1) {
     x[0] = load_float(at, view.dtype);
-  } else if (view.dtype == DType::kFloat32) {
-    const float4 halves[2] = {reinterpret_cast<const float4*>(at)[0], reinterpret_cast<const float4*>(at)[1]};
-    memcpy(x, halves, sizeof halves);
   } else {
-    const uint4 raw = *reinterpret_cast<const uint4*>(at);
-    const uint32_t pairs[] = {raw.x, raw.y, raw.z, raw.w};
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const auto bits = static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16);
-      x[i] = view.dtype == DType::kBFloat16 ? from_bfloat16(bits) : from_float16(bits);
-    }
+    const Chunk chunk = view.dtype == DType::kBFloat16  ? load_vector<DType::kBFloat16>(at)
+                        : view.dtype == DType::kFloat16 ? load_vector<DType::kFloat16>(at)
+                                                        : load_vector<DType::kFloat32>(at);
+    memcpy(x, chunk.x, sizeof chunk);
   }
 }
 
@@ -36,15 +30,12 @@ __device__ __forceinline__ void store_run(const View& view, RowIndex row, int ch
   char* at = view.at(row.batch, row.token, row.head, channel);
   if constexpr (kRun == 1) {
     store_float(at, view.dtype, x[0]);
-  } else if (view.dtype == DType::kFloat32) {
-    reinterpret_cast<float4*>(at)[0] = {x[0], x[1], x[2], x[3]};
-    reinterpret_cast<float4*>(at)[1] = {x[4], x[5], x[6], x[7]};
   } else {
-    const auto pair = [&](int i) {
-      return view.dtype == DType::kBFloat16 ? ptx::make_pair<DType::kBFloat16>(x[i], x[i + 1])
-                                            : ptx::make_pair<DType::kFloat16>(x[i], x[i + 1]);
-    };
-    *reinterpret_cast<uint4*>(at) = {pair(0), pair(2), pair(4), pair(6)};
+    Chunk chunk;
+    memcpy(chunk.x, x, sizeof chunk);
+    if (view.dtype == DType::kBFloat16) return store_vector<DType::kBFloat16>(at, chunk);
+    if (view.dtype == DType::kFloat16) return store_vector<DType::kFloat16>(at, chunk);
+    store_vector<DType::kFloat32>(at, chunk);
   }
 }
 
@@ -131,7 +122,7 @@ bool holds_vectors(const View& view) {
 }
 
 bool holds_vectors(const RowMap& rows) {
-  return rows.width % kVector == 0 && holds_vectors(rows.x) && holds_vectors(rows.out);
+  return rows.width % kChunk == 0 && holds_vectors(rows.x) && holds_vectors(rows.out);
 }
 
 }  // namespace
@@ -142,12 +133,12 @@ CallInfo run(const CudaCall& call, const RopeProblem& problem) {
   const Gpu gpu(call);
   const RowMap& rows = problem.rows;
   const bool vectors =
-      holds_vectors(rows) && problem.pairs % kVector == 0 && holds_vectors(problem.cos) && holds_vectors(problem.sin);
+      holds_vectors(rows) && problem.pairs % kChunk == 0 && holds_vectors(problem.cos) && holds_vectors(problem.sin);
   const CallInfo info{gpu.kernel_name(vectors ? "rope" : "rope_unaligned")};
-  const int length = vectors ? kVector : 1;
+  const int length = vectors ? kChunk : 1;
   const RopeShares shares{problem.pairs / length, rows.in_place() ? 0 : (rows.width - 2 * problem.pairs) / length};
   if (call.context.stage != Stage::kRun || shares.threads() == 0) return info;
-  gpu.launch(vectors ? rope_kernel<kVector> : rope_kernel<1>,
+  gpu.launch(vectors ? rope_kernel<kChunk> : rope_kernel<1>,
              {dim3(ceil_div(rows.count, shares.rows_per_block())), kRopeThreads, 0, true}, problem, shares);
   return info;
 }
@@ -160,8 +151,8 @@ CallInfo run(const CudaCall& call, const HadamardProblem& problem) {
   const CallInfo info{gpu.kernel_name(vectors ? "hadamard" : "hadamard_unaligned")};
   if (call.context.stage != Stage::kRun) return info;
   const int channels = vectors ? kMaxHadamardWidth : max_of(rows.width, 128);  // of a block
-  gpu.launch(vectors ? hadamard_kernel<kVector> : hadamard_kernel<1>,
-             {dim3(ceil_div(rows.count, channels / rows.width)), vectors ? channels / kVector : channels, 0, true},
+  gpu.launch(vectors ? hadamard_kernel<kChunk> : hadamard_kernel<1>,
+             {dim3(ceil_div(rows.count, channels / rows.width)), vectors ? channels / kChunk : channels, 0, true},
              rows);
   return info;
 }

@@ -40,7 +40,7 @@ class _Rows:
 
     def last_row(self, device: Device, request: int) -> NDArray[np.float64]:
         slot = device.put(self.slots(request, np.array([self.length - 1])))
-        return to_host(read_cache(self.pages.cache, slot))[0, 0].astype(np.float64)
+        return np.asarray(to_host(read_cache(self.pages.cache, slot))[0, 0], np.float64)
 
     def read(self, device: Device, request: int, positions: NDArray[Any]) -> NDArray[np.float64]:
         rows = self.pages.read(self.slots(request, positions))
@@ -77,7 +77,7 @@ def _index_peers(device: Device, q: Array, weights: Array, keys: _Rows, top_k: i
         hidden = torch.arange(keys.length, device=u.device) >= seen[:, None]
 
         def at_once() -> Any:
-            dots = torch.bmm(u.flatten(1, 2), z.mT).unflatten(1, (tokens, -1))
+            dots = torch.bmm(u.flatten(1, 2), z.mT).view(*w.shape, -1)
             return (dots.relu().float() * w.float()[..., None]).sum(dim=2)
 
         def in_blocks() -> Any:
