@@ -8,7 +8,7 @@ namespace attnkit::cpu {
 
 // A product takes a panel of a matrix's rows, a chunk of its columns at a time, against a block of tokens.
 constexpr int kPanelRows = 64;
-constexpr int kChunkSteps = 128;
+constexpr int kChunkSteps = 64;
 constexpr int kBlockTokens = 96;
 
 // A worker's own memory for a product.

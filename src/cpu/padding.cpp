@@ -6,7 +6,7 @@
 namespace attnkit {
 namespace {
 
-constexpr int64_t kItemBytes = 256 << 10;
+constexpr int64_t kItemBytes = 1 << 20;
 // A result of this size will have left the caches before anything reads it.
 constexpr int64_t kStreamingBytes = 32 << 20;
 

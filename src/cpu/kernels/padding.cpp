@@ -69,28 +69,42 @@ void move(const PaddingProblem& problem, const int64_t* starts, int64_t begin, i
   finish_streaming();
 }
 
-// Head by head, so that stores run on. The loads then jump, so the next head's are prefetched.
+// Stores go head by head through a few tokens, so that they run on. Meanwhile the next few tokens are prefetched, in
+// the order in which they lie.
 void transpose_part(const LaPreprocessProblem::Part& part, int64_t entry, int begin, int end, bool streams) {
+  constexpr int kGroupTokens = 8;
   const View source = part.source;
   const View out = part.out;
+  const int heads = part.heads;
   const int width = part.width;
   const int64_t bytes = int64_t{2} * width;
   const bool adjacent = source.stride[3] == 2 && out.stride[3] == 2;
   const bool converts = source.dtype == DType::kBFloat16;
-  for (int head = 0; head < part.heads; ++head) {
-    for (int token = begin; token < end; ++token) {
-      char* to = out.at(entry, token, head);
-      const char* from = token < part.tokens ? source.at(entry, token, head) : nullptr;
-      for (int64_t at = 0; from && at < bytes; at += 64) prefetch(from + source.stride[2] + at);
-      if (!adjacent) {
-        for (int c = 0; c < width; ++c) {
-          const uint16_t x = from ? load_as<uint16_t>(from + c * source.stride[3]) : 0;
-          store_as(to + c * out.stride[3], converts ? to_float16(from_bfloat16(x)) : x);
+  const int present = min_of(part.tokens, end);
+  int next_token = begin + kGroupTokens;
+  int next_head = 0;
+  for (int first = begin; first < end; first += kGroupTokens) {
+    for (int head = 0; head < heads; ++head) {
+      for (int token = first; token < min_of(first + kGroupTokens, end); ++token) {
+        const char* ahead = source.at(entry, next_token, next_head);
+        for (int64_t at = 0; next_token < present && at < bytes; at += 64) prefetch(ahead + at);
+        if (++next_head == heads) {
+          next_head = 0;
+          ++next_token;
         }
-      } else if (from && converts) {
-        convert(to, from, width, streams && width % (2 * kLanes) == 0 && can_stream(to, bytes));
-      } else {
-        copy(to, from, bytes, streams);
+
+        char* to = out.at(entry, token, head);
+        const char* from = token < present ? source.at(entry, token, head) : nullptr;
+        if (!adjacent) {
+          for (int c = 0; c < width; ++c) {
+            const uint16_t x = from ? load_as<uint16_t>(from + c * source.stride[3]) : 0;
+            store_as(to + c * out.stride[3], converts ? to_float16(from_bfloat16(x)) : x);
+          }
+        } else if (from && converts) {
+          convert(to, from, width, streams && width % (2 * kLanes) == 0 && can_stream(to, bytes));
+        } else {
+          copy(to, from, bytes, streams);
+        }
       }
     }
   }

@@ -29,7 +29,7 @@ class Prefetcher {
  public:
   Prefetcher(const Matrix& matrix, int head, const Chunk& chunk) {
     if (chunk.rows <= 0) return;
-    segment_ = matrix.at(head, chunk.row, chunk.column);
+    start_ = matrix.at(head, chunk.row, chunk.column);
     const int64_t size = size_of(matrix.dtype);
     if (matrix.tiled) {
       cover(ceil_div(chunk.rows, kTileRows), matrix.row.outer, int64_t{chunk.columns} * kTileRows * size);
@@ -40,28 +40,36 @@ class Prefetcher {
     }
   }
 
-  void spread_over(int calls) { per_call_ = ceil_div(lines_, calls); }
+  // Work is counted in products of one token with one step of one row.
+  void spread_over(int work) { rate_ = ceil_div(lines_ << kFractionBits, work); }
 
-  ATTNKIT_INLINE void advance() {
-    const int count = min_of(per_call_, lines_);
+  ATTNKIT_INLINE void advance(int work) {
+    due_ += work * rate_;
+    const int count = min_of(due_ >> kFractionBits, lines_);
+    due_ -= count << kFractionBits;
     lines_ -= count;
     for (int i = 0; i < count; ++i) {
-      prefetch(segment_ + at_);
-      at_ += kLineBytes;
-      if (at_ >= segment_bytes_) {
+      prefetch(start_ + at_);
+      at_ += inner_step_;
+      if (at_ == inner_end_) {
         at_ = 0;
-        segment_ += stride_;
+        start_ += outer_step_;
       }
     }
   }
 
  private:
+  static constexpr int kFractionBits = 20;
+
   void cover(int segments, int64_t stride, int64_t bytes) {
-    const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(segment_) % kLineBytes);
-    segment_ -= skew;
-    stride_ = stride;
-    segment_bytes_ = bytes + skew;
-    lines_ = static_cast<int>(segments * ceil_div(segment_bytes_, kLineBytes));
+    const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start_) % kLineBytes);
+    const int64_t segment_lines = ceil_div(bytes + skew, kLineBytes);
+    // Long segments advance together: the processor's own prefetcher then follows each, which adds to the bandwidth.
+    const bool together = segment_lines >= 16;
+    inner_step_ = together ? stride : kLineBytes;
+    outer_step_ = together ? kLineBytes : stride;
+    inner_end_ = inner_step_ * (together ? segments : segment_lines);
+    lines_ = static_cast<int>(segments * segment_lines);
   }
 
   void cover(const Axis& across, int lines, const Axis& along, int length) {
@@ -71,12 +79,14 @@ class Prefetcher {
     }
   }
 
-  const char* segment_ = nullptr;
+  const char* start_ = nullptr;
   int64_t at_ = 0;
-  int64_t segment_bytes_ = 0;
-  int64_t stride_ = 0;
+  int64_t inner_step_ = 0;
+  int64_t inner_end_ = 0;
+  int64_t outer_step_ = 0;
   int lines_ = 0;
-  int per_call_ = 0;
+  int rate_ = 0;
+  int due_ = 0;
 };
 
 // ---- The inner loop
@@ -115,6 +125,15 @@ constexpr int vectors_for(int tokens) {
   return min_of(kPanelRows / kLanes, tokens == 1 ? 8 : tokens == 2 || kRegisters == 32 ? 4 : 2);
 }
 
+// Keeps a sum's steps in the order written. Left alone, GCC regroups them, and then runs out of registers.
+template <class Vector>
+ATTNKIT_INLINE Vector pinned(Vector x) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 constexpr int kStepsPerPrefetch = 4;
 
 struct TileJob {
@@ -129,7 +148,7 @@ struct TileJob {
 };
 
 template <DType kType, int kTokens>
-void multiply_tokens(const TileJob& job, Prefetcher& shared_prefetcher) {
+[[gnu::noinline]] void multiply_tokens(const TileJob& job, Prefetcher& shared_prefetcher) {
   using Step = Dot<kType>;
   using Sums = typename Step::Sums;
   constexpr int kVectors = vectors_for(kTokens);
@@ -149,7 +168,8 @@ void multiply_tokens(const TileJob& job, Prefetcher& shared_prefetcher) {
     const char* operands = job.operands;
     const int64_t end = int64_t{job.steps} * kStepBytes;
     for (int64_t at = 0; at < end; at += kStepBytes) {
-      if (at % (kStepsPerPrefetch * kStepBytes) == 0) prefetcher.advance();
+      if (at % (kStepsPerPrefetch * kStepBytes) == 0)
+        prefetcher.advance(kStepsPerPrefetch * kTokens * kVectors * kLanes);
       ATTNKIT_UNROLL
       for (int part = 0; part < Step::kParts; ++part, operands += 4) {
         Words weights[kVectors];
@@ -162,7 +182,7 @@ void multiply_tokens(const TileJob& job, Prefetcher& shared_prefetcher) {
         for (int t = 0; t < kTokens; ++t) {
           const Words token = splat(load_as<uint32_t>(operands + t * pitch));
           ATTNKIT_UNROLL
-          for (int v = 0; v < kVectors; ++v) sums[t][v] = Step::add(weights[v], token, sums[t][v]);
+          for (int v = 0; v < kVectors; ++v) sums[t][v] = pinned(Step::add(weights[v], token, sums[t][v]));
         }
         // Or the compiler keeps the lanes for the second part, in registers that the sums need.
         if constexpr (Step::kParts > 1 && kTokens > 2) asm volatile("" ::: "memory");
@@ -197,10 +217,8 @@ void multiply_up_to(int tokens, const TileJob& job, Prefetcher& prefetcher) {
   multiply_tokens<kType, kTokens>(job, prefetcher);
 }
 
-void multiply_chunk(TileJob job, int tokens, Prefetcher prefetcher) {
+void multiply_chunk(TileJob job, int tokens, Prefetcher& prefetcher) {
   const int groups = ceil_div(tokens, kTileTokens);
-  const int row_groups = ceil_div(job.rows, vectors_for(tokens / groups) * kLanes);
-  prefetcher.spread_over(groups * row_groups * ceil_div(job.steps, kStepsPerPrefetch));
   for (int group = 0; group < groups; ++group) {
     const int count = tokens / groups + (group < tokens % groups ? 1 : 0);
     with_type(job.tiles.dtype, [&]<DType kType>() {
@@ -214,12 +232,21 @@ void multiply_chunk(TileJob job, int tokens, Prefetcher prefetcher) {
 
 // ---- From any layout to tiles of 32-bit lanes
 
-void transpose_lines(const char* const* lines, int steps, uint32_t* tile) {
+// What tiling a step of a row costs, as Prefetcher counts work.
+constexpr int kTilingWork = 3;
+constexpr int kTileWords = kTileRows * kChunkSteps;
+
+// Sixteen rows whose lanes lie along `axis`, from `column` on, in runs of at least half a vector.
+void transpose_lines(const char* const* lines, Axis axis, int column, int group, int steps, uint32_t* tile,
+                     Prefetcher& prefetcher) {
   for (int step = 0; step < steps; step += kLanes) {
+    const int64_t low = axis.offset(column + step * group);
+    const int64_t high = axis.offset(column + (step + kLanes / 2) * group);
     for (int lane = 0; lane < kTileRows; lane += kLanes) {
+      prefetcher.advance(kLanes * kLanes * kTilingWork);
       Words square[kLanes];
       ATTNKIT_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = load_as<Words>(lines[lane + i] + 4 * step);
+      for (int i = 0; i < kLanes; ++i) square[i] = load_halves(lines[lane + i] + low, lines[lane + i] + high);
       transpose(square);
       ATTNKIT_UNROLL
       for (int i = 0; i < kLanes; ++i) store_as(tile + (step + i) * kTileRows + lane, square[i]);
@@ -227,66 +254,69 @@ void transpose_lines(const char* const* lines, int steps, uint32_t* tile) {
   }
 }
 
+// Makes the type's own tiles, or float32 ones if its lanes are narrower than that.
 template <DType kType>
 class Tiler {
  public:
-  static constexpr int kGroup = tile_columns(kType);
-  static constexpr int kSize = size_of(kType);
-  static constexpr int64_t kTileWords = int64_t{kTileRows} * kChunkSteps / (kGroup > 1 ? 2 : 1);
-
-  static Tiles run(const Matrix& matrix, int head, const Chunk& chunk, ProductScratch& scratch) {
-    for (int row = 0; row < chunk.rows; row += kTileRows) {
-      const Chunk part{chunk.row + row, min_of(kTileRows, chunk.rows - row), chunk.column, chunk.columns};
-      uint32_t* tile = scratch.panel + row / kTileRows * kTileWords;
-      const bool adjacent = runs_of_sixteen(matrix.row, kSize) && (matrix.row.linear() || part.row % kTileRows == 0);
-      if (kType != DType::kInt8 && adjacent && part.rows == kTileRows && part.columns % kGroup == 0) {
-        from_adjacent_rows(matrix, head, part, tile);
-      } else {
-        from_lines(matrix, head, part, scratch, tile);
-      }
-    }
+  static Tiles run(const Matrix& matrix, int head, const Chunk& chunk, ProductScratch& scratch,
+                   Prefetcher& prefetcher) {
+    const bool adjacent = runs_of_sixteen(matrix.row, kSize) && (matrix.row.linear() || chunk.row % kTileRows == 0);
+    const int whole_tiles =
+        kType != DType::kInt8 && adjacent && chunk.columns % kGroup == 0 ? chunk.rows / kTileRows : 0;
+    if (whole_tiles > 0) from_adjacent_rows(matrix, head, chunk, whole_tiles, scratch.panel, prefetcher);
+    for (int tile = whole_tiles; tile * kTileRows < chunk.rows; ++tile)
+      from_lines(matrix, head, chunk, tile, scratch, prefetcher);
     return {reinterpret_cast<const char*>(scratch.panel), 4 * kTileWords, kGroup > 1 ? kType : DType::kFloat32};
   }
 
  private:
-  static void from_adjacent_rows(const Matrix& matrix, int head, const Chunk& part, uint32_t* tile) {
-    const char* first = matrix.at(head, part.row, 0);
+  static constexpr int kGroup = tile_columns(kType);
+  static constexpr int kSize = size_of(kType);
+
+  static void from_adjacent_rows(const Matrix& matrix, int head, const Chunk& chunk, int tiles, uint32_t* to,
+                                 Prefetcher& shared_prefetcher) {
+    Prefetcher prefetcher = shared_prefetcher;
+    const char* starts[kPanelRows / kTileRows];
+    for (int tile = 0; tile < tiles; ++tile) starts[tile] = matrix.at(head, chunk.row + tile * kTileRows, 0);
     const Axis axis = matrix.column;
-    for (int c = part.column; c < part.column + part.columns; c += kGroup, tile += kTileRows) {
-      const char* low = first + axis.offset(c);
-      const char* high = first + axis.offset(c + kGroup - 1);
-      for (int lane = 0; lane < kTileRows; lane += kLanes) {
-        if constexpr (kGroup > 1) {
-          store_as(tile + lane, load_uint16(low + lane * kSize) | load_uint16(high + lane * kSize) << 16);
-        } else {
-          store(tile + lane, load<kType>(low + lane * kSize));
+    const int end = chunk.column + chunk.columns;
+    for (int c = chunk.column; c < end; c += kGroup, to += kTileRows) {
+      prefetcher.advance(tiles * kTileRows * kTilingWork);
+      const int64_t first = axis.offset(c);
+      const int64_t last = axis.offset(c + kGroup - 1);
+      for (int tile = 0; tile < tiles; ++tile) {
+        const char* low = starts[tile] + first;
+        const char* high = starts[tile] + last;
+        for (int lane = 0; lane < kTileRows; lane += kLanes) {
+          uint32_t* lanes = to + tile * kTileWords + lane;
+          if constexpr (kGroup > 1) {
+            store_as(lanes, load_uint16(low + lane * kSize) | load_uint16(high + lane * kSize) << 16);
+          } else {
+            store(lanes, load<kType>(low + lane * kSize));
+          }
         }
       }
     }
+    shared_prefetcher = prefetcher;
   }
 
   // One row's lanes, in order.
-  static ATTNKIT_INLINE void copy_line(const char* from, const Axis& axis, const Chunk& part, uint32_t* line) {
+  static ATTNKIT_INLINE void copy_line(const char* from, Axis axis, int column, int columns, uint32_t* line) {
     constexpr int kStoredSize = 4 / kGroup;
+    constexpr int kRun = 16;
     char* to = reinterpret_cast<char*>(line);
     int c = 0;
-    const auto copy_runs = [&]<int kRun>() {
-      for (; c + kRun <= part.columns; c += kRun) {
-        const char* run = from + axis.offset(part.column + c);
-        if constexpr (kGroup > 1) {
-          memcpy(to + c * kSize, run, size_t{kRun} * kSize);
-        } else {
-          for (int i = 0; i < kRun; i += kLanes) store(line + c + i, load<kType>(run + i * kSize));
-        }
+    for (; runs_of_sixteen(axis, kSize) && c + kRun <= columns; c += kRun) {
+      const char* run = from + axis.offset(column + c);
+      if constexpr (kGroup > 1) {
+        memcpy(to + c * kSize, run, size_t{kRun} * kSize);
+      } else {
+        for (int i = 0; i < kRun; i += kLanes) store(line + c + i, load<kType>(run + i * kSize));
       }
-    };
-    if (runs_of_sixteen(axis, kSize)) {
-      if (kType == DType::kInt8 && axis.shift >= 5) copy_runs.template operator()<32>();
-      copy_runs.template operator()<16>();
     }
-    if (c < part.columns) memset(to + c * kStoredSize, 0, sizeof(uint32_t) * kChunkSteps - c * kStoredSize);
-    for (; c < part.columns; ++c) {
-      const char* element = from + axis.offset(part.column + c);
+    if (c < columns) memset(to + c * kStoredSize, 0, sizeof(uint32_t) * kChunkSteps - c * kStoredSize);
+    for (; c < columns; ++c) {
+      const char* element = from + axis.offset(column + c);
       if constexpr (kGroup > 1) {
         memcpy(to + c * kSize, element, kSize);
       } else {
@@ -295,29 +325,23 @@ class Tiler {
     }
   }
 
-  static void from_lines(const Matrix& matrix, int head, const Chunk& part, ProductScratch& scratch, uint32_t* tile) {
+  static void from_lines(const Matrix& matrix, int head, const Chunk& chunk, int tile, ProductScratch& scratch,
+                         Prefetcher& prefetcher) {
     const char* lines[kTileRows];
     const Axis axis = matrix.column;
-    const bool in_place =
-        kGroup * kSize == 4 && axis.linear() && axis.inner == kSize && part.columns % (kGroup * kLanes) == 0;
+    const bool in_place = kGroup * kSize == 4 && axis.inner == kSize && 1 << axis.shift >= kGroup * kLanes / 2 &&
+                          chunk.columns % (kGroup * kLanes) == 0;
     for (int r = 0; r < kTileRows; ++r) {
       // Past the last row, a lane repeats it.
-      const char* from = matrix.at(head, part.row + min_of(r, part.rows - 1), 0);
-      if (!in_place) copy_line(from, axis, part, scratch.lines[r]);
-      lines[r] = in_place ? from + part.column * kSize : reinterpret_cast<const char*>(scratch.lines[r]);
+      lines[r] = matrix.at(head, chunk.row + min_of(tile * kTileRows + r, chunk.rows - 1), 0);
+      if (in_place) continue;
+      copy_line(lines[r], axis, chunk.column, chunk.columns, scratch.lines[r]);
+      lines[r] = reinterpret_cast<const char*>(scratch.lines[r]);
     }
-    transpose_lines(lines, ceil_div(part.columns, kGroup), tile);
+    transpose_lines(lines, in_place ? axis : Axis{4 / kGroup}, in_place ? chunk.column : 0, kGroup,
+                    ceil_div(chunk.columns, kGroup), scratch.panel + tile * kTileWords, prefetcher);
   }
 };
-
-// The type's tiles, or float32 ones if its lanes are narrower than that.
-Tiles to_tiles(const Matrix& matrix, int head, const Chunk& chunk, int tokens, ProductScratch& scratch) {
-  const bool whole_lanes = tile_columns(matrix.dtype) * size_of(matrix.dtype) == 4;
-  if (matrix.tiled && (whole_lanes || tokens <= kMostTokensForNarrowTiles)) {
-    return {matrix.at(head, chunk.row, chunk.column), matrix.row.outer, matrix.dtype};
-  }
-  return with_type(matrix.dtype, [&]<DType kType>() { return Tiler<kType>::run(matrix, head, chunk, scratch); });
-}
 
 // ---- Before and after a product
 
@@ -407,9 +431,9 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
   const Matrix& matrix = linear.weight;
   const int group = tile_columns(matrix.dtype);
   const int step_bytes = 4 * with_type(matrix.dtype, []<DType kType>() { return Dot<kType>::kParts; });
-  // A float8 chunk is one block of scales.
-  static_assert(kChunkSteps == 1 << kScaleBlockShift);
-  const int chunk_columns = group == 1 ? kChunkSteps : kChunkSteps / 2 * group;
+  static_assert((1 << kScaleBlockShift) % kChunkSteps == 0, "a float8 chunk has one scale for each row");
+  const int chunk_columns = kChunkSteps * group;
+  const bool in_place = matrix.tiled && (group * size_of(matrix.dtype) == 4 || tokens <= kMostTokensForNarrowTiles);
   const auto chunk_at = [&](int row, int column) {
     return Chunk{row, min_of(kPanelRows, row_end - row), column, min_of(chunk_columns, matrix.columns - column)};
   };
@@ -419,17 +443,23 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
   const int first_row = matrix.tiled ? row_begin / kTileRows * kTileRows : row_begin;
   Prefetcher first(matrix, head, chunk_at(first_row, 0));
   first.spread_over(1);
-  first.advance();
+  first.advance(1);
   for (int row = first_row; row < row_end; row += kPanelRows) {
     for (int column = 0; column < matrix.columns; column += chunk_columns) {
       const Chunk chunk = chunk_at(row, column);
+      const int steps = ceil_div(chunk.columns, group);
       const bool last = column + chunk_columns >= matrix.columns;
-      for (int r = 0; matrix.dtype == DType::kFloat8E4M3 && r < chunk.rows; ++r)
-        scales[r] = *linear.scale_at(row + r, column);
-      multiply_chunk({to_tiles(matrix, head, chunk, tokens, scratch), chunk.rows, ceil_div(chunk.columns, group),
-                      operands.row(0) + column / group * step_bytes, operands.pitch, scratch.sums, column == 0, scales},
-                     tokens,
-                     {matrix, head, last ? chunk_at(row + kPanelRows, 0) : chunk_at(row, column + chunk_columns)});
+      Prefetcher next(matrix, head, last ? chunk_at(row + kPanelRows, 0) : chunk_at(row, column + chunk_columns));
+      next.spread_over(kPanelRows * round_up(steps, kLanes) * (tokens + (in_place ? 0 : kTilingWork)));
+      if (matrix.dtype == DType::kFloat8E4M3 && column % (1 << kScaleBlockShift) == 0) {
+        for (int r = 0; r < chunk.rows; ++r) scales[r] = *linear.scale_at(row + r, column);
+      }
+      const auto make_tiles = [&]<DType kType>() { return Tiler<kType>::run(matrix, head, chunk, scratch, next); };
+      const Tiles tiles = in_place ? Tiles{matrix.at(head, row, column), matrix.row.outer, matrix.dtype}
+                                   : with_type(matrix.dtype, make_tiles);
+      multiply_chunk({tiles, chunk.rows, steps, operands.row(0) + column / group * step_bytes, operands.pitch,
+                      scratch.sums, column == 0, scales},
+                     tokens, next);
     }
     const int skip = max_of(row_begin - row, 0);
     Results panel = results;
