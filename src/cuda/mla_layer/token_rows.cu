@@ -2,17 +2,13 @@
 // latency, so a thread asks for several channels at a time.
 #include "cuda/mla_layer/token_rows.h"
 #include "cuda/ptx.cuh"
+#include "cuda/store_row.cuh"
 
 namespace attnkit::cuda {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
-constexpr int kRun = 8;  // adjacent channels that a thread takes at once
-
-struct Run {
-  float x[kRun];
-};
 
 __device__ __forceinline__ float* shared_row() { return reinterpret_cast<float*>(ptx::dynamic_shared()); }
 
@@ -36,46 +32,27 @@ __device__ __forceinline__ float reduce_block(float x, Combine combine) {
   return x;
 }
 
-// Channels c to c + 7 of `width`, which start at `from` and lie `stride` apart. Those past the end repeat the last.
-__device__ __forceinline__ Run load_run(const char* from, int64_t stride, DType dtype, int c, int width) {
-  Run run;
-  const auto at = [&](int i) { return from + min_of(c + i, width - 1) * stride; };
-  if (dtype == DType::kFloat32 || dtype == DType::kInt32) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) run.x[i] = *reinterpret_cast<const float*>(at(i));
-  } else if (stride == 2 && c + kRun <= width && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
-    const uint4 loaded = *reinterpret_cast<const uint4*>(from + 2 * c);
-    const uint32_t pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) run.x[i] = widen(dtype, pairs[i / 2] >> 16 * (i % 2) & 0xFFFF);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) run.x[i] = widen(dtype, *reinterpret_cast<const uint16_t*>(at(i)));
-  }
-  return run;
+// Zeros for an absent vector, and past its end. An int32 vector's bits come back unchanged.
+__device__ __forceinline__ Chunk load_run(const View& vector, int c, int width) {
+  if (!vector) return {};
+  const DType dtype = vector.dtype == DType::kInt32 ? DType::kFloat32 : vector.dtype;
+  __builtin_assume(dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16);
+  return load_strided(vector.at(c), vector.stride[0], dtype, min_of(width - c, kChunk));
 }
 
-// An int32 vector's bits come back unchanged.
-__device__ __forceinline__ Run load_run(const View& vector, int c, int width) {
-  return vector ? load_run(vector.data, vector.stride[0], vector.dtype, c, width) : Run{};
+__device__ __forceinline__ Chunk read(const float* row, int c) {
+  return load_vector<DType::kFloat32>(reinterpret_cast<const char*>(row + c));
 }
 
-__device__ __forceinline__ Run read(const float* row, int c) {
-  const float4 low = *reinterpret_cast<const float4*>(row + c);
-  const float4 high = *reinterpret_cast<const float4*>(row + c + 4);
-  return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
-}
-
-__device__ __forceinline__ void write(float* row, int c, const Run& run) {
-  *reinterpret_cast<float4*>(row + c) = make_float4(run.x[0], run.x[1], run.x[2], run.x[3]);
-  *reinterpret_cast<float4*>(row + c + 4) = make_float4(run.x[4], run.x[5], run.x[6], run.x[7]);
+__device__ __forceinline__ void write(float* row, int c, const Chunk& run) {
+  store_vector<DType::kFloat32>(reinterpret_cast<char*>(row + c), run);
 }
 
 // Every pass over the row gives a thread the same runs, so passes need no barrier between them.
 template <class Body>
 __device__ __forceinline__ void for_runs(int width, Body body) {
 #pragma unroll 1
-  for (int c = threadIdx.x * kRun; c < width; c += kThreads * kRun) body(c);
+  for (int c = threadIdx.x * kChunk; c < width; c += kThreads * kChunk) body(c);
 }
 
 __device__ __forceinline__ void prefetch(const View& vector, int width) {
@@ -86,19 +63,19 @@ __device__ __forceinline__ void prefetch(const View& vector, int width) {
 __device__ __forceinline__ void normalise(const Norm& norm, int width) {
   float squares = 0;
   for_runs(width, [&](int c) {
-    const Run run = read(shared_row(), c);
+    const Chunk run = read(shared_row(), c);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) squares += c + i < width ? run.x[i] * run.x[i] : 0.F;
+    for (int i = 0; i < kChunk; ++i) squares += c + i < width ? run.x[i] * run.x[i] : 0.F;
   });
   squares = reduce_block(squares, [](float a, float b) { return a + b; });
   const float root = sqrtf(squares / static_cast<float>(width) + norm.epsilon);
   const float inverse = root == 0 ? 0.F : 1 / root;
   for_runs(width, [&](int c) {
-    const Run gain = load_run(norm.gain, c, width);
-    const Run bias = load_run(norm.bias, c, width);
-    Run run = read(shared_row(), c);
+    const Chunk gain = load_run(norm.gain, c, width);
+    const Chunk bias = load_run(norm.bias, c, width);
+    Chunk run = read(shared_row(), c);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kChunk; ++i) {
       if (c + i < width) run.x[i] = run.x[i] * inverse * gain.x[i] + bias.x[i];
     }
     write(shared_row(), c, run);
@@ -111,31 +88,30 @@ __device__ __forceinline__ void stage_row(const StagedRows& out, const InputQuan
   char* to = out.rows.data + token * out.rows.row.inner;
   if (out.rows.dtype != DType::kInt8) {
     for_runs(width, [&](int c) {
-      const Run run = read(shared_row(), c);
-      const auto pair = [&](int i) {
-        return out.rows.dtype == DType::kBFloat16 ? ptx::make_pair<DType::kBFloat16>(run.x[i], run.x[i + 1])
-                                                  : ptx::make_pair<DType::kFloat16>(run.x[i], run.x[i + 1]);
-      };
-      *reinterpret_cast<uint4*>(to + 2 * c) = make_uint4(pair(0), pair(2), pair(4), pair(6));
+      if (out.rows.dtype == DType::kBFloat16) {
+        store_vector<DType::kBFloat16>(to + 2 * c, read(shared_row(), c));
+      } else {
+        store_vector<DType::kFloat16>(to + 2 * c, read(shared_row(), c));
+      }
     });
     return;
   }
   float largest = 0;
   if (!quantizer.scale) {
     for_runs(width, [&](int c) {
-      const Run run = read(shared_row(), c);
+      const Chunk run = read(shared_row(), c);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) largest = fmaxf(largest, c + i < width ? fabsf(run.x[i]) : 0.F);
+      for (int i = 0; i < kChunk; ++i) largest = fmaxf(largest, c + i < width ? fabsf(run.x[i]) : 0.F);
     });
     largest = reduce_block(largest, [](float a, float b) { return fmaxf(a, b); });
   }
   const Quantization quantization = quantizer.for_token(largest);
   if (threadIdx.x == 0) out.token_scales[token] = quantization.token_scale;
   for_runs(width, [&](int c) {
-    const Run run = read(shared_row(), c);
+    const Chunk run = read(shared_row(), c);
     uint64_t codes = 0;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kChunk; ++i) {
       const int8_t code = to_int8_via_float16(__fmul_rn(run.x[i], quantization.multiplier) + quantization.offset);
       codes |= uint64_t{static_cast<uint8_t>(code)} << 8 * i;
     }
@@ -148,13 +124,11 @@ __global__ void __launch_bounds__(kThreads)
   ptx::let_next_kernel_start();
   const int token = blockIdx.x;
   const int width = problem.hidden_width();
-  const View& hidden = problem.hidden;
-  for_runs(width, [&](int c) { ptx::prefetch_l2(hidden.at(token, c)); });
+  const View hidden{problem.hidden.at(token), {problem.hidden.stride[1]}, problem.type()};
+  prefetch(hidden, width);
   prefetch(problem.input_norm.gain, width);
   prefetch(problem.input_norm.bias, width);
-  for_runs(width, [&](int c) {
-    write(shared_row(), c, load_run(hidden.at(token), hidden.stride[1], hidden.dtype, c, width));
-  });
+  for_runs(width, [&](int c) { write(shared_row(), c, load_run(hidden, c, width)); });
   if (problem.input_norm.gain) normalise(problem.input_norm, width);
   stage_row(out, problem.hidden_quantizer, token);
 }
@@ -165,22 +139,22 @@ __device__ __forceinline__ void finish_sums(const Linear& linear, const SplitSum
   const int width = linear.weight.rows;
   const bool integer = linear.integer();
   for_runs(width, [&](int c) {
-    const Run scale = integer ? load_run(linear.scale, c, width) : Run{};
-    const Run bias = load_run(linear.bias, c, width);
-    float real[kRun] = {};
-    uint32_t whole[kRun] = {};
+    const Chunk scale = integer ? load_run(linear.scale, c, width) : Chunk{};
+    const Chunk bias = load_run(linear.bias, c, width);
+    float real[kChunk] = {};
+    uint32_t whole[kChunk] = {};
 #pragma unroll 4
     for (int split = 0; split < sums.splits; ++split) {
-      const Run part = read(reinterpret_cast<const float*>(first_split) + int64_t{split} * tokens * sums.pitch, c);
+      const Chunk part = read(reinterpret_cast<const float*>(first_split) + int64_t{split} * tokens * sums.pitch, c);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kChunk; ++i) {
         real[i] += part.x[i];
         whole[i] += bits_as<uint32_t>(part.x[i]);
       }
     }
-    Run run;
+    Chunk run;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < kChunk; ++i) {
       const RowFinish finish = linear.bias.dtype == DType::kInt32
                                    ? RowFinish{scale.x[i], 0, bits_as<int32_t>(bias.x[i])}
                                    : RowFinish{scale.x[i], bias.x[i]};
@@ -191,31 +165,11 @@ __device__ __forceinline__ void finish_sums(const Linear& linear, const SplitSum
   });
 }
 
-// A warp takes each group of channels that share a scale.
-__device__ __forceinline__ void write_part(const RowPart& part, Slot slot, const float* row) {
-  const bool picks = part.writer_picks_scales();
-  const int group = picks ? min_of(1 << part.group_shift, part.width) : 64;
-  const int lane = threadIdx.x % 32;
-#pragma unroll 1
-  for (int first = threadIdx.x / 32 * group; first < part.width; first += kWarps * group) {
-    const int end = min_of(first + group, part.width);
-    float picked = 0;
-    if (picks) {
-      for (int c = first + lane; c < end; c += 32) picked = fmaxf(picked, fabsf(row[c]));
-      picked = part.pick_scale(reduce_warp(picked, [](float a, float b) { return fmaxf(a, b); }));
-      if (lane == 0) part.store_scale(slot, 0, first, picked);
-    }
-#pragma unroll 1
-    for (int c = first + lane; c < end; c += 32)
-      part.store(slot, 0, c, row[c], picks ? picked : part.scale(slot, 0, c));
-  }
-}
-
 __device__ __forceinline__ void finish_key(const MlaPreprocessProblem& problem, int token, Slot slot, float2* angles) {
   const Rotation& rotation = problem.rotation;
   float* row = shared_row();
   float* rotary = row + problem.kv_rank();
-  float* unrotated = row + round_up(problem.cache.width(), kRun);
+  float* unrotated = row + round_up(problem.cache.width(), kChunk);
   __syncthreads();
   for (int c = threadIdx.x; c < rotation.width; c += kThreads) unrotated[c] = rotary[c];
   __syncthreads();
@@ -238,9 +192,8 @@ __device__ __forceinline__ void finish_key(const MlaPreprocessProblem& problem, 
     for (int c = threadIdx.x; c < cache.main.width; c += kThreads) row[c] = problem.snap_to_cache_code(slot, c, row[c]);
     __syncthreads();
   }
-#pragma unroll 1
-  for (int part = 0; part < 2; ++part) {
-    write_part(part == 0 ? cache.main : cache.rope, slot, row + part * cache.main.width);
+  if (const int warp = threadIdx.x / 32; warp < 2) {
+    store_part(warp == 0 ? cache.main : cache.rope, slot, 0, row + warp * cache.main.width);
   }
 }
 
@@ -302,8 +255,8 @@ __global__ void __launch_bounds__(kThreads)
   const View& k = problem.k;
   char* first = k.at(token, 0, problem.k_up.rows);
   const bool whole_runs =
-      k.stride[2] == 2 && (reinterpret_cast<intptr_t>(first) | k.stride[1] | 2 * rope_width) % (2 * kRun) == 0;
-  const int units = whole_runs ? rope_width / kRun : rope_width;
+      k.stride[2] == 2 && (reinterpret_cast<intptr_t>(first) | k.stride[1] | 2 * rope_width) % (2 * kChunk) == 0;
+  const int units = whole_runs ? rope_width / kChunk : rope_width;
   for (int i = threadIdx.x; i < problem.k_up.heads * units; i += kThreads) {
     char* head = first + i / units * k.stride[1];
     if (whole_runs) {
@@ -334,7 +287,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   }
 }
 
-int row_bytes(int width) { return round_up(width, kRun) * static_cast<int>(sizeof(float)); }
+int row_bytes(int width) { return round_up(width, kChunk) * static_cast<int>(sizeof(float)); }
 
 }  // namespace
 
