@@ -71,11 +71,16 @@ def v32_model():
 
 
 def in_bfloat16(module):
-    """As transformers loads it: V4 keeps its gains, sinks and position biases in float32."""
+    """As transformers loads it: V4 keeps its gains, sinks and position biases in float32.
+
+    In transformers 5.17 its norms then return float32, which the next linear layer refuses. Later versions round that.
+    """
     module = copy.deepcopy(module)
     for part in module.modules():
         if isinstance(part, torch.nn.Linear | torch.nn.LayerNorm) or type(part).__name__ == "DeepseekV32RMSNorm":
             part.to(BF16)
+        elif type(part).__name__ == "DeepseekV4RMSNorm":
+            part.register_forward_hook(lambda _, __, out: out.to(BF16))
     return module
 
 
@@ -129,7 +134,9 @@ def run_module(module, arguments):
     out = module(**arguments)[0]
     for hook in hooks:
         hook.remove()
-    return out, lists[-1]
+    if (indices := lists[-1]) is not None:  # transformers 5.17 fills V3.2's short lists with keys that its mask hides
+        indices = indices.masked_fill(indices > torch.arange(TOKENS)[:, None], -1)
+    return out, indices
 
 
 @functools.cache
@@ -166,6 +173,7 @@ def test_float32_is_within_1e_4(best_backend, layer_type):
     swaps = exact.swaps(indices)
     assert swaps.sum() <= 1  # another order of summation can swap two keys that all but tie for last place
     assert exact.out.std() > 0.05
+    print(f"largest difference {(out - exact.out).abs().max():.1e}, with {swaps.sum()} swapped keys")
     assert (out - exact.out)[0, swaps == 0].abs().max() <= 1e-4
 
 
@@ -177,6 +185,8 @@ def test_bfloat16_is_as_close_as_transformers_own(best_backend, layer_type):
     ours, our_indices = exact.ours(best_backend.device, BF16)
     their_swaps, our_swaps = exact.swaps(their_indices), exact.swaps(our_indices)
     unswapped = their_swaps + our_swaps == 0
+    for name, out, swaps in [("attnkit", ours, our_swaps), ("transformers", theirs, their_swaps)]:
+        print(f"{name}: {exact.errors(out)}, {exact.errors(out, unswapped)} without {swaps.sum()} swapped keys")
     assert our_swaps.sum() <= their_swaps.sum() + 2 * their_swaps.sum().sqrt()  # two deviations of such a count
     assert unswapped[-300:].sum() >= 150
     assert (exact.errors(ours, unswapped) <= exact.errors(theirs, unswapped)).all()

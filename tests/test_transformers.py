@@ -6,8 +6,7 @@ import transformers
 from helpers import FP16, FP32, refused
 
 import attnkit
-import attnkit.integrations.transformers as integration
-from attnkit.integrations import _band_mask
+from attnkit.integrations.transformers import _band_mask, _unpaged
 
 SMALL = {
     "vocab_size": 99,
@@ -63,7 +62,7 @@ def calls(monkeypatch):
         seen.append(options)
         return attnkit.attention(*args, **options)
 
-    monkeypatch.setattr(integration, "attention", recorded)
+    monkeypatch.setattr(_unpaged, "attention", recorded)
     return seen
 
 
@@ -148,7 +147,7 @@ def test_a_mask_that_a_model_edits_in_place_counts_as_edited():
     assert mask.contiguous().shape == (1, 1, 3, 3) and mask.options["window"] == (2, 0)
     mask[..., 1] = -torch.inf
     v = torch.eye(3)[None, None]
-    out, _ = integration._forward(None, torch.zeros_like(v), v, v, mask)
+    out, _ = _unpaged.attend(None, torch.zeros_like(v), v, v, mask)
     assert out[0, :, 0].tolist() == [[1, 0, 0], [1, 0, 0], [0.5, 0, 0.5]]
 
 
@@ -156,7 +155,7 @@ def test_a_mask_that_a_model_edits_in_place_counts_as_edited():
 def test_what_cannot_be_honoured_is_refused(name):
     x = torch.zeros(1, 2, 3, 8)
     with refused(name):
-        integration._forward(None, x, x, x, None, **{name: torch.zeros(1, 2, 3, 1)})
+        _unpaged.attend(None, x, x, x, None, **{name: torch.zeros(1, 2, 3, 1)})
 
 
 def test_training_is_refused(best_backend):

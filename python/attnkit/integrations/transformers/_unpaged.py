@@ -1,27 +1,14 @@
-"""Importing this module lets transformers' models take `attn_implementation="attnkit"`, for inference."""
+"""`attn_implementation="attnkit"`: attention on the keys and values of transformers' own cache."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
 
-from .._attention import attention
-from .._types import ArgumentError
+from ..._attention import attention
+from ..._types import ArgumentError
 from ._band_mask import BandMask
-
-__all__: list[str] = []
-
-
-class _Attention(torch.autograd.Function):
-    """Makes a backward pass fail, where it would otherwise leave attention out of the gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
-        return attention(q, k, v, **options)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise NotImplementedError('attn_implementation="attnkit" is for inference: it has no backward pass')
+from ._inference import refuse_dropout, untraced, without_backward
 
 
 def _mask_options(mask: torch.Tensor | None, bias: torch.Tensor | None, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -39,7 +26,8 @@ def _mask_options(mask: torch.Tensor | None, bias: torch.Tensor | None, shape: t
     return options
 
 
-def _forward(
+@untraced  # generate() compiles a model that has a static cache, and a BandMask cannot be traced
+def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -55,8 +43,7 @@ def _forward(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [B, heads, tokens, D] and returns [B, Sq, H, Dv]. The mask holds any sliding window or top-k choice."""
-    if dropout:
-        raise ArgumentError("attention", "dropout", f"is {dropout}, but attnkit is for inference: call model.eval()")
+    refuse_dropout(dropout)
     if attention_mask is None and others.get("cu_seq_lens_q") is not None:
         raise ArgumentError("attention", "cu_seq_lens_q", "comes without a mask, as in continuous batching")
     if others.get("block_indices") is not None:
@@ -68,9 +55,4 @@ def _forward(
     if attention_mask is None:
         options["causal"] = getattr(module, "is_causal", False) if is_causal is None else is_causal
     options |= {"scale": scaling, "softcap": softcap, "sinks": sinks if s_aux is None else s_aux}
-    return _Attention.apply(q, k, v, options), None  # type: ignore[no-untyped-call]
-
-
-# generate() compiles a model that has a static cache, and neither function can be traced.
-AttentionInterface.register("attnkit", torch.compiler.disable(_forward))
-AttentionMaskInterface.register("attnkit", torch.compiler.disable(BandMask.make))
+    return without_backward(partial(attention, **options), q, k, v), None
