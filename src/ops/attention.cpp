@@ -174,7 +174,7 @@ class Lowering {
     const Argument mask = call_.input("mask", options_.mask);
     if (!mask) return;
     mask.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kBool});
-    const MaskRows by = options_.mask_rows;
+    const MaskRows by = call_.choice("mask_rows", options_.mask_rows, MaskRows::kPosition);
     const Shape rows = by == MaskRows::kToken ? axes_.shape() : Shape{by == MaskRows::kRequest ? requests() : kAny};
     const bool has_heads = options_.mask.rank > rows.rank() + 1;
     mask.broadcasts_to(rows + (has_heads ? Shape{problem_.heads, kAny} : Shape{kAny}),
@@ -205,7 +205,7 @@ class Lowering {
     problem_.lse = statistic("lse", options_.lse);
 
     const bool planning = call_.context().stage == Stage::kPlan;
-    const Argument plan = planning ? call_.output("plan", options_.plan) : call_.input("plan", options_.plan);
+    const Argument plan = planning ? call_.scratch("plan", options_.plan) : call_.input("plan", options_.plan);
     if (planning) plan.required();
     if (plan.type({DType::kInt32}).shape({kAny}, "[plan_size]").contiguous()) {
       problem_.plan = static_cast<int32_t*>(options_.plan.data);

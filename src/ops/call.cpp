@@ -1,56 +1,10 @@
 #include "ops/call.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <span>
 
 namespace attnkit {
 namespace {
-
-// Far above any memory, and low enough that sums of a few offsets cannot overflow.
-constexpr int64_t kMaxBytes = int64_t{1} << 56;
-
-// The memory that a tensor touches, in bytes from its data pointer.
-struct Footprint {
-  int64_t begin = 0;
-  int64_t end = 0;
-  bool dense = true;     // no gaps
-  bool aliased = false;  // two elements may share an address
-  bool overflows = false;
-};
-
-Footprint footprint(const Tensor& tensor) {
-  Footprint result;
-  std::array<std::pair<int64_t, int64_t>, Tensor::kMaxRank> axes;  // the stride's magnitude and the extent
-  size_t count = 0;
-  const int64_t size = size_of(tensor.dtype);
-  int64_t bytes = size;
-  bool empty = false;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    const int64_t extent = tensor.shape[axis];
-    const int64_t stride = tensor.strides[axis];
-    empty |= extent == 0;
-    if (extent == 0 || extent == 1) continue;
-    int64_t reach = 0;
-    if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes) || bytes > kMaxBytes ||
-        __builtin_mul_overflow(stride, (extent - 1) * size, &reach) || reach > kMaxBytes || reach < -kMaxBytes) {
-      return {.overflows = true};
-    }
-    (reach < 0 ? result.begin : result.end) += reach;
-    axes[count++] = {std::abs(stride), extent};
-    std::push_heap(axes.begin(), axes.begin() + count);
-  }
-  if (empty) return {};
-  result.end += size;
-  std::sort_heap(axes.begin(), axes.begin() + count);
-  int64_t covered = 1;
-  for (size_t i = 0; i < count; ++i) {
-    const auto [stride, extent] = axes[i];
-    result.aliased |= stride < covered;
-    result.dense &= stride == covered;
-    covered += stride * (extent - 1);
-  }
-  return result;
-}
 
 bool same_view(const Tensor& a, const Tensor& b) {
   if (a.data != b.data || a.dtype != b.dtype || a.rank != b.rank) return false;
@@ -179,7 +133,7 @@ View Argument::view(std::array<int, 4> axes) const {
 }
 
 void Call::admit_device(Name name, Device device) {
-  if (device.type == DeviceType::kCpu) device.index = 0;
+  if (choice(name / "device", device.type, DeviceType::kCuda) == DeviceType::kCpu) device.index = 0;
   if (device.type == DeviceType::kCuda && !kBuiltWithCuda) {
     fail(name, "is on ", device, ", but this build of attnkit has no CUDA kernels. Put the CUDA toolkit's nvcc on ",
          "PATH and build it again, with -DATTNKIT_CUDA=ON (pip: -Ccmake.define.ATTNKIT_CUDA=ON)");
@@ -191,39 +145,50 @@ void Call::admit_device(Name name, Device device) {
   if (device != device_) fail(name, "is on ", device, ", but ", first_, " is on ", device_);
 }
 
+Argument Call::input(Name name, const Tensor& tensor) { return admit(name, tensor, false, {}); }
+
+Argument Call::output(Name name, const Tensor& tensor, const Tensor& in_place_of) {
+  if (tensor && tensor.read_only) fail(name, "is read-only, but this call writes it");
+  return admit(name, tensor, context().stage == Stage::kRun, in_place_of);
+}
+
+Argument Call::scratch(Name name, const Tensor& tensor) {
+  if (tensor && tensor.read_only) fail(name, "is read-only, but this call writes it");
+  return admit(name, tensor, true, {});
+}
+
 Argument Call::admit(Name name, const Tensor& tensor, bool written, const Tensor& in_place_of) {
   if (!tensor) return {*this, name, {}};
   if (tensor.rank < 0 || tensor.rank > Tensor::kMaxRank) fail(name, "has rank ", tensor.rank);
+  choice(name / "dtype", tensor.dtype, DType::kFloat64);
   admit_device(name, tensor.device);
-  const Footprint memory = footprint(tensor);
-  if (memory.overflows) fail(name, "has shape ", Shape(tensor), " and strides that no memory can hold");
-  if (written && tensor.read_only) fail(name, "is read-only, but this call writes it");
-  if (memory.end == 0 || context().stage == Stage::kDescribe) return {*this, name, tensor};
+  const std::optional<Footprint> memory = Footprint::of(tensor);
+  if (!memory) fail(name, "has shape ", Shape(tensor), " and strides that no memory can hold");
+  if (memory->empty() || context().stage == Stage::kDescribe) return {*this, name, tensor};
 
   const char* data = static_cast<const char*>(tensor.data);
+  const auto address = [](const char* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
   if (!data) fail(name, "has elements, but its data pointer is null");
-  if (reinterpret_cast<uintptr_t>(data) % size_of(tensor.dtype) != 0) fail(name, "is not aligned to its element size");
-  const Admitted self{name, data, data + memory.begin, data + memory.end, memory.dense, written};
-  if (context().stage == Stage::kRun) {
-    if (written && memory.aliased) fail(name, "has strides under which its elements overlap");
-    const bool in_place = same_view(tensor, in_place_of);
-    for (size_t i = 0; i < admitted_count_; ++i) {
-      const Admitted& other = admitted_[i];
-      if (!(written || other.written) || (in_place && other.data == data && !other.written)) continue;
-      // Views with gaps may interleave, as K and V do in one pool, so only an overlap that is certain is refused.
-      if (other.data == data || (self.dense && other.dense && self.begin < other.end && other.begin < self.end)) {
-        fail(written ? name : other.name, "overlaps ", written ? other.name : name);
-      }
+  if (address(data) % size_of(tensor.dtype) != 0) fail(name, "is not aligned to its element size");
+  if (written && memory->may_alias()) fail(name, "has strides under which its elements overlap");
+  bool in_place = same_view(tensor, in_place_of);
+  for (const Admitted& other : std::span(admitted_.data(), admitted_count_)) {
+    if (!written && !other.written) continue;
+    if (in_place && other.data == data && !other.written) {
+      in_place = false;  // that was the one input which it may overlap
+    } else if (overlap(*memory, other.memory, static_cast<int64_t>(address(other.data) - address(data)))) {
+      fail(written ? name : other.name, "overlaps ", written ? other.name : name);
     }
   }
-  if (admitted_count_ < admitted_.size()) admitted_[admitted_count_++] = self;
+  admitted_.at(admitted_count_++) = {name, data, *memory, written};
   return {*this, name, tensor};
 }
 
 void Call::admit_context(bool plans) {
-  if (context().stage == Stage::kPlan && !plans) fail("stage", "asks for a plan, but this operator has none");
+  if (choice("stage", context().stage, Stage::kPlan) == Stage::kPlan && !plans)
+    fail("stage", "asks for a plan, but this operator has none");
   if (context().threads < 0) fail("threads", "is ", context().threads, ", expected 0 or more");
-  output("workspace", context().workspace).contiguous();
+  scratch("workspace", context().workspace).contiguous();
 }
 
 bool Call::checks_values() const {
@@ -238,8 +203,8 @@ View Call::on_host(const View& view) {
       const char* end = view.data;
       for (size_t i = 0; i < admitted_count_; ++i) {
         if (admitted_[i].data != view.data) continue;
-        begin = std::min(begin, admitted_[i].begin);
-        end = std::max(end, admitted_[i].end);
+        begin = std::min<const char*>(begin, view.data + admitted_[i].memory.begin);
+        end = std::max<const char*>(end, view.data + admitted_[i].memory.end);
       }
       std::vector<char>& copy = host_copies_.emplace_back(end - begin);
       cuda::copy_to_host({backend_, device_.index}, copy.data(), begin, copy.size());

@@ -9,8 +9,10 @@
 #include <ostream>
 #include <vector>
 
+#include "attnkit/merge.h"
 #include "core/backend.h"
 #include "core/view.h"
+#include "ops/footprint.h"
 
 namespace attnkit {
 
@@ -110,14 +112,21 @@ class Call {
 
   // These check what holds for any tensor: a sound shape, aligned memory, and the device of the first one. An output
   // must also be writable and must not overlap another argument, unless it is exactly the input `in_place_of`.
-  Argument input(Name name, const Tensor& tensor) { return admit(name, tensor, false, {}); }
-  Argument output(Name name, const Tensor& tensor, const Tensor& in_place_of = {}) {
-    return admit(name, tensor, true, in_place_of);
-  }
+  Argument input(Name name, const Tensor& tensor);
+  Argument output(Name name, const Tensor& tensor, const Tensor& in_place_of = {});
+  // An output that planning writes too.
+  Argument scratch(Name name, const Tensor& tensor);
 
   template <class... Pieces>
   [[noreturn]] void fail(Name argument, const Pieces&... pieces) const {
     backend_.fail(argument.text(), pieces...);
+  }
+
+  // A C++ caller can cast any number to an enum.
+  template <class Enum>
+  Enum choice(Name name, Enum value, Enum last) const {
+    if (value > last) fail(name, "is ", static_cast<int>(value), ", expected 0 to ", static_cast<int>(last));
+    return value;
   }
 
   const Context& context() const { return backend_.context; }
@@ -136,18 +145,16 @@ class Call {
  private:
   struct Admitted {
     Name name;
-    const char* data = nullptr;
-    const char* begin = nullptr;
-    const char* end = nullptr;
-    bool dense = false;
-    bool written = false;
+    const char* data;
+    Footprint memory;
+    bool written;
   };
 
   Argument admit(Name name, const Tensor& tensor, bool written, const Tensor& in_place_of);
   void admit_device(Name name, Device device);
   void admit_context(bool plans);
 
-  std::array<Admitted, 64> admitted_;
+  std::array<Admitted, 2 * kMaxMergeParts + 3> admitted_;  // merge_attention takes the most tensors
   size_t admitted_count_ = 0;
   Name first_;
   Device device_;

@@ -72,6 +72,7 @@ void lower_scales(Call& call, Name name, const Cache& cache, Access access, int 
 
   const bool single = scale.rank == 0 || (scale.rank == 1 && scale.shape[0] == 1);
   if (single && scale.device.type == DeviceType::kCpu && scale.data) {
+    if (call.device().type == DeviceType::kCpu) call.input(name / "scale", scale);
     if (call.context().stage == Stage::kRun) memcpy(&part.uniform_scale, scale.data, sizeof(float));
     return;
   }
@@ -150,6 +151,8 @@ void unpack(const Argument& data, const PackedFormat& format, CacheRows& rows) {
 CacheRows lower_cache(Call& call, Name name, const Cache& cache, Access access, const CacheUse& use) {
   const Argument data = admit(call, name, cache.data, access);
   data.required();
+  call.choice(name / "layout", cache.layout, Layout::kNZ);
+  call.choice(name / "format", cache.format, Format::kFp8Indexer);
   CacheRows rows = lower_layout(call, name, cache.data, cache.layout, use.ragged);
   if (use.heads != 0 && rows.heads != 1 && rows.heads != use.heads) {
     data.fail("has ", rows.heads, " KV heads, expected 1 or ", use.heads);

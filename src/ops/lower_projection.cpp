@@ -68,7 +68,7 @@ Matrix lower_matrix(Call& call, Name name, const Projection& projection, const M
       access == Access::kWrite ? call.output(name, projection.weight) : call.input(name, projection.weight);
   weight.required().type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8, DType::kFloat8E4M3});
   Matrix matrix{.data = static_cast<char*>(projection.weight.data), .dtype = projection.weight.dtype};
-  if (projection.layout == WeightLayout::kNZ) {
+  if (call.choice(name / "layout", projection.layout, WeightLayout::kTiled) == WeightLayout::kNZ) {
     lower_strips(weight, shape, matrix);
   } else {
     const Shape plain{shape.rows, shape.columns};

@@ -17,7 +17,7 @@ void lower_addressing(Call& call, const StreamNames& names, const KeyStream& giv
   if (table && offsets) offsets.fail("is for ragged keys, but there is a page_table too");
   const int table_heads = per_head_tables(call, names, given.page_table);
   stream.keys = lower_cache(call, names.cache, given.cache, Access::kRead, {bool{offsets}, table_heads});
-  if (given.index_mode == IndexMode::kPhysical) {
+  if (call.choice(names.fields / "index_mode", given.index_mode, IndexMode::kPhysical) == IndexMode::kPhysical) {
     stream.addressing = Addressing::kPhysical;
     return;
   }
@@ -101,6 +101,19 @@ void check_lengths(const Call& call, const StreamNames& names, const Stream& str
       rest < 0 || rest >= stream.ratio) {
     call.fail(names.fields / "residual", "is ", rest, " for request ", span.request, ", expected 0 to ",
               stream.ratio - 1);
+  }
+  // A plan may be made with stand-in lengths for a stream of index lists.
+  if (span.tokens == kMaxLength && stream.ratio > 1 && call.context().stage == Stage::kRun) {
+    call.fail(names.fields / "ratio", "is ", stream.ratio, ", so request ", span.request, " covers ", kMaxLength,
+              " tokens or more");
+  }
+}
+
+void check_positions(const Call& call, Name name, const View& positions, int request, const TokenSpan& queries) {
+  for (int token = queries.first; positions && token < queries.first + queries.used; ++token) {
+    if (const int64_t position = positions.integer(request, token); position < -kMaxLength || position > kMaxLength) {
+      call.fail(name, "holds ", position, " for request ", request, ", but the limit is ", kMaxLength, " either way");
+    }
   }
 }
 
@@ -201,6 +214,7 @@ Stream check_stream_values(Call& call, const StreamNames& names, Stream stream, 
   const bool reads_pages = stream.table && call.context().stage == Stage::kRun;
   const int distinct_heads = stream.table.stride[1] != 0 || stream.lens.stride[1] != 0 ? kv_heads : 1;
   for (int request = 0; request < host_tokens.requests; ++request) {
+    check_positions(call, names.fields / "q_positions", stream.positions, request, host_tokens.span(request));
     for (int kv_head = 0; kv_head < distinct_heads; ++kv_head) {
       const KeySpan span = stream.span(request, kv_head);
       check_lengths(call, names, stream, span);

@@ -67,7 +67,8 @@ void lower_matrices(Call& call, const MlaWeights& weights, int hidden_width, Mla
     call.fail(weight_name("kv_down"), "has ", problem.kv_down.weight.rows, " rows, expected kv_norm's ", kv_rank,
               " and an even number of rotary ones, at most ", kMaxRotaryWidth);
   }
-  problem.rotation = {.width = rope_width, .interleaved = weights.pairing == Pairing::kAdjacent};
+  const Pairing pairing = call.choice(weight_name("pairing"), weights.pairing, Pairing::kHalves);
+  problem.rotation = {.width = rope_width, .interleaved = pairing == Pairing::kAdjacent};
 
   const bool has_latent = static_cast<bool>(weights.q_down.weight);
   if (has_latent) {

@@ -72,7 +72,7 @@ CallInfo rope(const Tensor& x, const Tensor& cos, const Tensor& sin, const Tenso
   problem.sin = sines.view(table_axes);
   problem.pairs = cosines.count(-1, 0, problem.rows.width / 2, "columns (one for each pair of channels)");
   problem.first = options.leading ? 0 : problem.rows.width - 2 * problem.pairs;
-  problem.pairing = options.pairing;
+  problem.pairing = call.choice("pairing", options.pairing, Pairing::kHalves);
   problem.sin_sign = options.inverse ? -1.F : 1.F;
   if (positions && call.checks_values()) check_positions(call, problem);
   return call.run(problem);
