@@ -10,7 +10,7 @@ FetchContent_MakeAvailable(googletest)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(attnkit_tests ${test_sources})
-target_link_libraries(attnkit_tests PRIVATE attnkit::attnkit GTest::gtest_main)
+target_link_libraries(attnkit_tests PRIVATE attnkit_trials GTest::gtest_main)
 target_compile_options(attnkit_tests PRIVATE -O1 -Wall -Wextra -Wno-missing-field-initializers)
 
 add_test(NAME library COMMAND attnkit_tests --gtest_brief=1)

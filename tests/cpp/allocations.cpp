@@ -1,4 +1,4 @@
-// Replaces operator new, to count its calls. The array and nothrow forms call these.
+// Replaces operator new, to count or refuse its calls. The array and nothrow forms call these.
 #include <atomic>
 #include <cstddef>
 #include <cstdlib>
@@ -7,14 +7,17 @@
 namespace attnkit::test {
 namespace {
 std::atomic<int> count;
-}
+std::atomic<bool> refusing;
+}  // namespace
 
 int allocations() { return count; }
+void refuse_allocations(bool refuse) { refusing = refuse; }
 
 }  // namespace attnkit::test
 
 void* operator new(size_t bytes, std::align_val_t alignment) {
   ++attnkit::test::count;
+  if (attnkit::test::refusing) throw std::bad_alloc();
   const auto unit = static_cast<size_t>(alignment);
   if (void* memory = std::aligned_alloc(unit, (bytes / unit + 1) * unit)) return memory;
   throw std::bad_alloc();

@@ -4,6 +4,7 @@
 #include <attnkit/sparse_mla.h>
 
 #include <numeric>
+#include <thread>
 
 #include "support.h"
 
@@ -172,6 +173,29 @@ TEST_P(Attention, PlanWorkspaceAndExecutorKeepTheBitsAndAllocateNothing) {
   EXPECT_TRUE(call.out.bytes() == expected);
 }
 
+TEST_P(Attention, RunConcurrentlyOnOneCacheAndPlan) {
+  // Decode splits a request's keys among threads, and prefill its rows.
+  for (const int tokens : {1, 20}) {
+    PagedCall call(DType::kBFloat16, tokens, 8, 2, 128, 128);
+    ThreadedExecutor executor;
+    Context shared{.stage = Stage::kDescribe, .executor = &executor, .kernel_set = GetParam()};
+    const Array plan(DType::kInt32, {call.run(shared).plan_size});
+    call.options.plan = plan;
+    for (const Stage stage : {Stage::kPlan, Stage::kRun}) {
+      shared.stage = stage;
+      call.run(shared);
+    }
+    const auto repeat = [&] {
+      PagedCall own = call;
+      own.out = Array(DType::kBFloat16, {kRequests, tokens, 8, 128});
+      own.options.lse = {};
+      own.run(shared);
+      EXPECT_TRUE(own.out.bytes() == call.out.bytes());
+    };
+    const std::jthread first(repeat), second(repeat), third(repeat);
+  }
+}
+
 TEST(BadArguments, AreNamedBeforeAnythingIsWritten) {
   const auto refused_argument = [](const auto& spoil) -> std::string {
     PagedCall call(DType::kFloat32, 1, 4, 2, 8, 8);
@@ -192,6 +216,15 @@ TEST(BadArguments, AreNamedBeforeAnythingIsWritten) {
   EXPECT_EQ(refused_argument([](PagedCall& c, Context&) { c.lens = Array::ints({1, 0}); }), "kv_lens");
   EXPECT_EQ(refused_argument([](PagedCall& c, Context& context) { context.workspace = c.lse; }), "workspace");
   EXPECT_EQ(refused_argument([](PagedCall&, Context& context) { context.kernel_set = "mmx"; }), "kernel_set");
+  EXPECT_EQ(refused_argument([](PagedCall& c, Context&) { c.q.dtype = DType{99}; }), "q.dtype");
+  EXPECT_EQ(refused_argument([](PagedCall&, Context& context) { context.stage = Stage{3}; }), "stage");
+  EXPECT_EQ(refused_argument([](PagedCall& c, Context& context) {
+              context.stage = Stage::kPlan;
+              c.options.plan = Tensor(c.table.data, DType::kInt32, {kPages});
+            }),
+            "plan");
+  const Array far = Array::ints({0, 0, INT32_MAX}, {kRequests, 1});
+  EXPECT_EQ(refused_argument([&](PagedCall& c, Context&) { c.options.q_positions = far; }), "q_positions");
 }
 
 }  // namespace

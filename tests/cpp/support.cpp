@@ -9,6 +9,7 @@
 #include <numeric>
 #include <random>
 #include <stdexcept>
+#include <thread>
 
 namespace attnkit::test {
 namespace {
@@ -81,6 +82,12 @@ std::vector<double> Array::row(int64_t index) const {
 
 std::string Array::bytes() const {
   return {static_cast<char*>(data), static_cast<size_t>(elements() * size_of(dtype))};
+}
+
+void ThreadedExecutor::run(int workers, const std::function<void(int)>& task) {
+  std::vector<std::jthread> threads;
+  threads.reserve(workers);
+  for (int worker = 0; worker < workers; ++worker) threads.emplace_back(task, worker);
 }
 
 void Softmax::add(const std::vector<double>& key, std::vector<double> value) {

@@ -50,6 +50,14 @@ class Softmax {
 
 // The calls of operator new so far, in any of its forms.
 int allocations();
+// While this is set, operator new throws.
+void refuse_allocations(bool refuse);
+
+// Starts a thread for each task. ThreadSanitizer understands these, as it does not OpenMP's.
+struct ThreadedExecutor : Executor {
+  int threads() const override { return 4; }
+  void run(int workers, const std::function<void(int)>& task) override;
+};
 
 class OnKernelSet : public testing::TestWithParam<std::string> {
  protected:

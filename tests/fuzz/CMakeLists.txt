@@ -1,0 +1,15 @@
+# The references take most of a trial's time, so they are optimised and not instrumented, whatever the build.
+file(GLOB trial_sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM trial_sources ${CMAKE_CURRENT_SOURCE_DIR}/main.cpp)
+add_library(attnkit_trials STATIC ${trial_sources})
+target_link_libraries(attnkit_trials PUBLIC attnkit::attnkit)
+target_include_directories(attnkit_trials INTERFACE ..)
+target_compile_options(attnkit_trials PRIVATE -O1 -fno-sanitize=all -Wall -Wextra -Wno-missing-field-initializers)
+
+add_library(attnkit_fuzz_main OBJECT main.cpp)
+target_link_libraries(attnkit_fuzz_main PUBLIC attnkit_trials)
+if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
+  add_executable(attnkit_fuzzer)
+  target_link_libraries(attnkit_fuzzer PRIVATE attnkit_fuzz_main)
+  target_link_options(attnkit_fuzzer PRIVATE -fsanitize=fuzzer)
+endif()

@@ -1,0 +1,332 @@
+// The four attention operators, which share one reference.
+#include <attnkit/sparse_mla.h>
+
+#include <map>
+
+#include "streams.h"
+#include "trial.h"
+
+namespace attnkit::fuzz {
+namespace {
+
+struct Attention {
+  Tensor q;
+  std::vector<KeyStream> streams;
+  Cache values;  // if left out, the keys' first channels
+  Tensor out;
+  AttentionOptions options;
+  bool lse_counts_sink = true;
+  Tensor max_scores;
+};
+
+class Reference {
+ public:
+  explicit Reference(const Attention& call) : call_(call), options_(call.options), type_(call.q.dtype) {
+    for (const KeyStream& stream : call.streams) streams_.emplace_back(stream, options_.kv_starts);
+    if (call.values.data) values_.emplace(call.values, static_cast<bool>(call.streams[0].cu_seqlens_kv));
+    if (type_ != DType::kInt8) return;
+    type_ = call.out.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+    if (options_.q_rope) type_ = options_.q_rope.dtype;
+  }
+
+  void check() {
+    const int64_t heads = call_.q.size(-2), group = heads / streams_[0].kv_heads();
+    require(group * streams_[0].kv_heads() == heads, "accepted heads that form no groups");
+    for (const Token& token : list_tokens(shape_of(call_.q).slice(0, -2), options_.cu_seqlens_q, options_.q_lens)) {
+      std::vector<Term> terms;
+      for (int64_t head = 0; head < heads; ++head) {
+        if (token && head % group == 0) terms = select(token, head / group);
+        check_row(token, head, terms);
+      }
+    }
+  }
+
+ private:
+  struct Term {
+    StreamModel::Key place;
+    const Row* key;
+    const Row* value;
+  };
+
+  // Kernels may round decoded rows to the type of their products.
+  const Row& decoded(const CacheModel& cache, int64_t slot, int64_t kv_head) {
+    Row& row = rows_[{&cache, slot, kv_head}];
+    if (!row.empty()) return row;
+    row = cache.read(slot, kv_head);
+    for (Real& x : row) x = cache.quantised() ? perhaps_rounded(x, type_) : x;
+    return row;
+  }
+
+  std::vector<Term> select(const Token& token, int64_t kv_head) {
+    std::vector<Term> terms;
+    for (const StreamModel& stream : streams_) {
+      for (const StreamModel::Key place : stream.select(token, kv_head)) {
+        const Row& key = decoded(stream.cache(), place.slot, kv_head);
+        terms.push_back({place, &key, values_ ? &decoded(*values_, place.slot, kv_head) : &key});
+      }
+    }
+    return terms;
+  }
+
+  Row query(const Token& token, int64_t head) const {
+    Row q = read_row(call_.q, token.at + head);
+    if (const Tensor& scale = options_.q_scale) {
+      const double factor = at(scale, scale.rank == 1 ? Index{head} : token.at + head).real();
+      for (Real& x : q) x = perhaps_rounded(x * factor, type_);
+    }
+    return joined(q, read_row(options_.q_rope, token.at + head));
+  }
+
+  double mask_term(const Token& token, int64_t head, int64_t position, int64_t key) const {
+    const Tensor& mask = options_.mask;
+    Index row = options_.mask_rows == MaskRows::kRequest ? Index{token.request} : Index{position};
+    if (options_.mask_rows == MaskRows::kToken) row = token.at;
+    require(key < mask.size(-1), "accepted a mask that is too narrow");
+    const double term = broadcast_at(mask, (mask.rank > row.rank() + 1 ? row + head : row) + key).real();
+    return mask.dtype != DType::kBool ? term : term != 0 ? 0 : -INFINITY;
+  }
+
+  Row scores(const Token& token, int64_t head, const std::vector<Term>& terms) const {
+    const Row q = query(token, head);
+    const Tensor &factors = options_.request_scale, &slopes = options_.alibi_slopes;
+    Real scale = options_.scale ? Real(*options_.scale) : 1 / sqrt(Real(static_cast<double>(q.size())));
+    if (factors) scale = scale * at(factors, Index{token.request, head}.slice(0, factors.rank)).real();
+    const double slope = slopes ? at(slopes, Index{token.request, head}.slice(2 - slopes.rank)).real() : 0;
+    const int64_t kv_head = head / (call_.q.size(-2) / streams_[0].kv_heads()), size = streams_[0].cache().page_size();
+    const int64_t position = slopes || options_.mask ? streams_[0].position(token, kv_head) : 0;
+
+    Row all;
+    for (const auto& [place, key, value] : terms) {
+      require(key->size() == q.size(), "accepted keys of another width than the queries'");
+      Real x = dot(q, *key);
+      if (options_.slot_bias) x = x + at(options_.slot_bias, {place.slot / size, place.slot % size}).real();
+      x = x * scale;
+      if (options_.softcap != 0) x = tanh(x / options_.softcap) * options_.softcap;
+      if (slopes) x = x - Real(slope) * std::abs(static_cast<double>(position) - static_cast<double>(place.position));
+      const double term = options_.mask ? mask_term(token, head, position, place.position) : 0;
+      all.push_back(term == -INFINITY && std::isfinite(x.value) ? term : x + term);
+    }
+    return all;
+  }
+
+  void check_row(const Token& token, int64_t head, const std::vector<Term>& terms) const {
+    const Row all = token ? scores(token, head, terms) : Row();
+    const double sink = token && options_.sinks ? at(options_.sinks, {head}).real() : -INFINITY;
+    Real largest = -INFINITY;
+    for (const Real score : all) largest = max(largest, score);
+
+    // The log of the keys' total weight. A kernel may round each weight, and sum them before or after.
+    Row weights;
+    Sum total;
+    for (const Real score : all) {
+      weights.push_back(score.value == -INFINITY ? 0 : perhaps_rounded(exp(score - largest.value), type_));
+      weights.back().error *= 2;  // it rounds them under another shift, so perhaps at the coarse end of a binade
+      total.add(weights.back());
+    }
+    const bool empty = largest.value == -INFINITY;
+    const Real keys_lse = empty ? largest : log(total.total()) + largest.value;
+    const double top = std::max(largest.value, sink);
+    const Real shrink = empty ? 0 : exp(Real(largest.value) - top);
+    const Real with_sink = total.total() * shrink + (sink == -INFINITY ? 0 : exp(Real(sink) - top));
+    const Real lse = sink == -INFINITY ? keys_lse : log(with_sink) + top;
+
+    const Index row = token.at + head;
+    const double factor = options_.out_scale ? at(options_.out_scale, {head}).real() : 1;
+    std::vector<Sum> sums(values_ ? values_->width() : call_.out.size(-1));
+    for (size_t j = 0; j < terms.size(); ++j) {
+      require(sums.size() <= terms[j].value->size(), "accepted values that are wider than the rows");
+      for (size_t c = 0; c < sums.size(); ++c) sums[c].add(weights[j] * (*terms[j].value)[c]);
+    }
+    Row out;
+    for (const Sum& sum : sums) out.push_back(empty ? sum.total().value : sum.total() * shrink / with_sink * factor);
+    expect_row(call_.out, row, out);
+    if (options_.lse) at(options_.lse, row).expect(call_.lse_counts_sink ? lse : keys_lse);
+    if (call_.max_scores) at(call_.max_scores, row).expect(empty ? largest : largest * 1);
+  }
+
+  const Attention& call_;
+  const AttentionOptions& options_;
+  DType type_;
+  std::vector<StreamModel> streams_;
+  std::optional<CacheModel> values_;
+  std::map<std::tuple<const CacheModel*, int64_t, int64_t>, Row> rows_;
+};
+
+// Draws a call in steps, so that each operator takes those that it has.
+class Builder {
+ public:
+  Builder(Trial& trial, bool latent)
+      : trial_(trial),
+        type_(trial.float_type()),
+        int8_q_(trial.one_in(8)),
+        kv_heads_(trial.pick({1, 1, latent ? 1 : 2, latent ? 1 : 3, latent ? 2 : 8})),
+        heads_(kv_heads_ * (trial.one_in(4) ? trial.size(1, 72 / kv_heads_) : trial.pick({1, 4, 2, 8}))),
+        width_(draw_width(trial, 576)),
+        value_width_(trial.flag() ? draw_width(trial, latent ? width_ : 576) : width_),
+        rope_(trial.one_in(4) ? trial.size(0, width_ - 1) : 0),
+        batch_(draw_batch(trial, std::min(150, 1 + 30'000 / (heads_ * (width_ + value_width_))))),
+        // The reference sets these limits, which still let a long request be split among threads.
+        most_keys_(std::min({1500, 1 + 1'000'000 / (std::max(batch_.tokens, 1) * heads_ * (width_ + value_width_)),
+                             1 + 300'000 / (std::max(batch_.requests(), 1) * kv_heads_ * (width_ + value_width_))})) {
+    if (int8_q_ && rope_ == 0 && type_ == DType::kFloat32) type_ = DType::kBFloat16;
+    AttentionOptions& options = call.options;
+    const Index rows = batch_.token_axes + heads_;
+    call.q = trial.input(int8_q_ ? DType::kInt8 : type_, rows + (width_ - rope_));
+    if (rope_ > 0) options.q_rope = trial.input(type_, rows + rope_);
+    const bool wide_out = trial.one_in(3) && !(int8_q_ && type_ == DType::kFloat16);
+    call.out = trial.output(wide_out ? DType::kFloat32 : type_, rows + value_width_);
+    options.cu_seqlens_q = batch_.cu_seqlens_q;
+    options.q_lens = batch_.q_lens;
+    if (latent || trial.flag()) options.scale = trial.real(trial.pick({0.07F, 0.01F, 0.3F, -0.1F, 2.F}));
+    if (trial.one_in(3)) options.sinks = trial.floats({heads_});
+    if (!trial.one_in(4)) options.lse = trial.output(DType::kFloat32, rows);
+  }
+
+  void add_keys(Addressing addressing, bool may_have_table_heads) {
+    const int table_heads = may_have_table_heads && trial_.one_in(5) ? kv_heads_ : 0;
+    Paging paging = draw_paging(trial_, addressing, draw_lengths(trial_, batch_.requests(), most_keys_), table_heads);
+    shape_ = paging.cache;
+    shape_.heads = table_heads != 0 && trial_.flag() ? 1 : kv_heads_;
+    shape_.width = width_;
+    const CacheKind int8_keys{.floats = type_, .codes = DType::kInt8, .rope = rope_, .may_pack = false};
+    paging.stream.cache = draw_cache(trial_, shape_, int8_q_ ? int8_keys : CacheKind{.floats = type_});
+    call.streams.push_back(paging.stream);
+  }
+
+  void add_values() {
+    shape_.width = value_width_;
+    call.values = draw_cache(trial_, shape_, {.floats = type_, .rope = 0, .may_pack = false});
+  }
+
+  void add_sparse_selection() {
+    KeyStream& stream = call.streams.back();
+    draw_ratio(trial_, batch_, stream);
+    draw_window(trial_, batch_, most_keys_, stream);
+    if (trial_.one_in(3)) return;
+    const int topk = trial_.size(0, most_keys_), reach = trial_.size(1, most_keys_ + 2);
+    stream.indices = trial_.integers(batch_.token_axes + topk, [&] { return trial_.noise(-2, reach); });
+    if (trial_.one_in(3)) stream.index_lens = trial_.integers(batch_.token_axes, [&] { return trial_.noise(0, topk); });
+    stream.index_mode = trial_.pick({IndexMode::kLogical, IndexMode::kPhysical});
+  }
+
+  void add_dense_options() {
+    AttentionOptions& options = call.options;
+    KeyStream& stream = call.streams[0];
+    draw_window(trial_, batch_, most_keys_, stream);
+    options.causal = stream.causal;
+    options.window = stream.window;
+    options.q_positions = stream.q_positions;
+
+    const Index requests{batch_.requests()}, heads{heads_};
+    if (int8_q_) options.q_scale = trial_.scales(type_, trial_.flag() ? batch_.token_axes + heads : heads, 1. / 96);
+    if (trial_.one_in(5)) options.kv_starts = trial_.integers(requests, [&] { return trial_.size(0, most_keys_); });
+    if (trial_.one_in(5)) options.softcap = trial_.real(trial_.pick({30.F, 1.5F}));
+    if (trial_.one_in(6)) options.request_scale = trial_.floats(trial_.flag() ? requests + heads : requests);
+    if (trial_.one_in(6)) options.out_scale = trial_.floats(heads);
+    if (trial_.one_in(6)) options.alibi_slopes = trial_.floats(trial_.flag() ? requests + heads : heads);
+    if (trial_.one_in(6)) options.slot_bias = trial_.floats({shape_.pages, shape_.page_size});
+    if (trial_.one_in(4)) add_mask();
+  }
+
+  void check(const Trial::Call& run, Tensor& plan) {
+    trial_.check(
+        run, [&] { Reference(call).check(); }, &plan);
+  }
+
+  Attention call;
+
+ private:
+  void add_mask() {
+    AttentionOptions& options = call.options;
+    options.mask_rows = trial_.pick({MaskRows::kToken, MaskRows::kRequest, MaskRows::kPosition});
+    // A query that comes before every key has no row by position, but may see keys.
+    if (options.mask_rows == MaskRows::kPosition && (!options.causal || most_keys_ > 200)) {
+      options.mask_rows = MaskRows::kToken;
+    }
+    Index shape = options.mask_rows == MaskRows::kRequest ? Index{batch_.requests()} : Index{most_keys_ + 1};
+    if (options.mask_rows == MaskRows::kToken) shape = batch_.token_axes;
+    if (heads_ <= 8 && trial_.flag()) shape = shape + heads_;
+    if (trial_.one_in(4)) shape[trial_.below(shape.rank())] = 1;
+    const auto term = [&] { return trial_.noise(0, 3) == 0 ? -INFINITY : trial_.noise(-20, 20) / 8.; };
+    options.mask = trial_.flag() ? trial_.filled(trial_.float_type(), shape + most_keys_, term)
+                                 : trial_.input(DType::kBool, shape + most_keys_);
+  }
+
+  Trial& trial_;
+  DType type_;
+  bool int8_q_;
+  int kv_heads_, heads_, width_, value_width_, rope_;
+  Batch batch_;
+  int most_keys_;
+  CacheShape shape_;
+};
+
+}  // namespace
+
+void fuzz_paged_attention(Trial& trial) {
+  Builder builder(trial, false);
+  builder.add_keys(Addressing::kPaged, true);
+  builder.add_values();
+  builder.add_dense_options();
+  Attention& call = builder.call;
+  const KeyStream& keys = call.streams[0];
+  const auto run = [&](const Context& context) {
+    return paged_attention(call.q, keys.cache, call.values, keys.page_table, keys.kv_lens, call.out, call.options,
+                           context);
+  };
+  builder.check(run, call.options.plan);
+}
+
+void fuzz_attention(Trial& trial) {
+  Builder builder(trial, false);
+  builder.add_keys(trial.pick({Addressing::kDense, Addressing::kRagged}), false);
+  builder.add_values();
+  builder.add_dense_options();
+  Attention& call = builder.call;
+  const KeyStream& keys = call.streams[0];
+  const auto run = [&](const Context& context) {
+    return attention(call.q, keys.cache, call.values, {keys.cu_seqlens_kv, keys.kv_lens}, call.out, call.options,
+                     context);
+  };
+  builder.check(run, call.options.plan);
+}
+
+void fuzz_mla_attention(Trial& trial) {
+  Builder builder(trial, true);
+  builder.add_keys(Addressing::kPaged, true);
+  builder.add_dense_options();
+  Attention& call = builder.call;
+  const KeyStream& keys = call.streams[0];
+  const auto run = [&](const Context& context) {
+    return mla_attention(call.q, keys.cache, keys.page_table, keys.kv_lens, call.out, call.options, context);
+  };
+  builder.check(run, call.options.plan);
+}
+
+void fuzz_sparse_mla_attention(Trial& trial) {
+  Builder builder(trial, true);
+  for (int streams = 1 + trial.flag(); streams > 0; --streams) {
+    builder.add_keys(draw_addressing(trial), false);
+    builder.add_sparse_selection();
+  }
+  Attention& call = builder.call;
+  if (!call.streams.back().cache.data && call.streams.size() == 2) call.streams.pop_back();
+  const AttentionOptions& common = call.options;
+  call.lse_counts_sink = !trial.flag();
+  if (!trial.spoilt() && trial.flag()) call.max_scores = trial.output(DType::kFloat32, shape_of(call.q).slice(0, -1));
+  SparseMlaOptions options{.cu_seqlens_q = common.cu_seqlens_q,
+                           .q_lens = common.q_lens,
+                           .q_rope = common.q_rope,
+                           .scale = common.scale,
+                           .sinks = common.sinks,
+                           .lse = common.lse,
+                           .lse_counts_sink = call.lse_counts_sink,
+                           .max_scores = call.max_scores};
+  const KeyStream extra = call.streams.size() == 2 ? call.streams[1] : KeyStream();
+  const auto run = [&](const Context& context) {
+    return sparse_mla_attention(call.q, call.streams[0], extra, call.out, options, context);
+  };
+  builder.check(run, options.plan);
+}
+
+}  // namespace attnkit::fuzz

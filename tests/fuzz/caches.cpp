@@ -1,0 +1,240 @@
+#include "caches.h"
+
+#include <map>
+
+namespace attnkit::fuzz {
+namespace {
+
+Tensor with_axis(Tensor tensor, int axis) {
+  require(tensor.rank >= axis && tensor.rank < Tensor::kMaxRank, "accepted a cache of the wrong rank");
+  for (auto* numbers : {&tensor.shape, &tensor.strides}) {
+    std::copy_backward(numbers->begin() + axis, numbers->end() - 1, numbers->end());
+  }
+  tensor.shape.at(axis) = 1;
+  tensor.strides.at(axis) = 0;
+  ++tensor.rank;
+  return tensor;
+}
+
+Tensor with_all_axes(Tensor tensor, Layout layout, bool ragged) {
+  if (!tensor) return tensor;
+  if (ragged && tensor.rank < 4) tensor = with_axis(tensor, 0);
+  const int rank = layout == Layout::kNZ ? 5 : 4;
+  if (tensor.rank < rank) tensor = with_axis(tensor, layout == Layout::kBSND ? 2 : 1);
+  require(tensor.rank == rank, "accepted a cache of the wrong rank");
+  return tensor;
+}
+
+int64_t width_of(const Tensor& tensor) {
+  return !tensor ? 0 : tensor.rank == 5 ? tensor.shape[2] * tensor.shape[4] : tensor.shape[3];
+}
+
+Tensor draw_part(Draw& draw, const CacheShape& cache, Layout layout, DType type, int width, Strides strides,
+                 bool written) {
+  const Index pages = cache.ragged ? Index{} : Index{cache.pages};
+  const Index heads = cache.heads == 1 && draw.one_in(4) ? Index{} : Index{cache.heads};
+  Index shape = pages + cache.page_size + heads + width;
+  if (layout == Layout::kBNSD) shape = pages + heads + cache.page_size + width;
+  if (layout == Layout::kNZ) {
+    const int strip = std::min(width & -width, draw.pick({16, 32, 8, 64, 1}));
+    shape = pages + heads + width / strip + cache.page_size + strip;
+    strides = Strides::kAdjacentChannels;
+  }
+  return written ? draw.output(type, shape, strides) : draw.input(type, shape, strides);
+}
+
+Cache draw_packed(Draw& draw, const CacheShape& shape, bool written) {
+  Cache cache;
+  cache.format = shape.width == 576 ? Format::kFp8V32 : shape.width == 512 ? Format::kFp8V4 : Format::kFp8Indexer;
+  const int row_bytes = shape.width == 576 ? 656 : shape.width == 512 ? 584 : 132;
+  const DType type = draw.pick({DType::kUInt8, DType::kFloat8E4M3});
+  cache.data = draw_part(draw, shape, Layout::kBSND, type, row_bytes, Strides::kContiguous, written);
+  if (!draw.spoilt()) CacheModel(cache, shape.ragged).fill_packed(draw);
+  return cache;
+}
+
+void draw_scales(Draw& draw, const CacheShape& shape, const CacheKind& kind, DType codes, int width, Cache& cache) {
+  const int heads = shape.served_heads != 0 ? shape.served_heads : shape.heads;
+  const double typical = codes == DType::kInt8 ? 1. / 96 : draw.pick({0.75, 1. / 256});
+  const int sharing = draw.below(kind.may_scale_channels ? 6 : 5);
+  if (sharing == 0) {
+    cache.scale = draw.scales(DType::kFloat32, {shape.pages, shape.page_size, shape.heads}, typical, kind.written);
+    return;
+  }
+  const Index shapes[] = {{}, {1}, {heads}, {heads, width}};
+  if (sharing > 1) cache.scale = draw.scales(draw.pick({DType::kFloat32, DType::kInt64}), shapes[sharing - 2], typical);
+  if (kind.may_scale_channels && draw.one_in(4)) {
+    cache.offset = draw.input(draw.pick({DType::kInt32, DType::kFloat32}), {heads, width});
+  }
+}
+
+}  // namespace
+
+int draw_width(Draw& draw, int most) {
+  const int usual = draw.pick({0, 0, 0, 64, 128, 512, 576});
+  return usual != 0 && usual <= most ? usual : draw.size(1, draw.one_in(4) ? most : std::min(most, 80));
+}
+
+Cache draw_cache(Draw& draw, const CacheShape& shape, const CacheKind& kind) {
+  const bool packable = shape.heads == 1 && (shape.width == 576 || shape.width == 512 || shape.width == 128);
+  if (kind.may_pack && packable && draw.flag()) return draw_packed(draw, shape, kind.written);
+
+  Cache cache;
+  cache.layout = shape.ragged ? Layout::kBSND : draw.pick({Layout::kBSND, Layout::kBSND, Layout::kBNSD, Layout::kNZ});
+  const DType codes =
+      kind.codes != DType::kNone ? kind.codes : draw.pick({kind.floats, kind.floats, DType::kInt8, DType::kFloat8E4M3});
+  const int rope = kind.rope >= 0 ? kind.rope : draw.one_in(4) ? draw.size(0, shape.width - 1) : 0;
+  cache.data = draw_part(draw, shape, cache.layout, codes, shape.width - rope, Strides::kAny, kind.written);
+  if (rope > 0) cache.rope = draw_part(draw, shape, cache.layout, kind.floats, rope, Strides::kAny, kind.written);
+  if (size_of(codes) == 1) draw_scales(draw, shape, kind, codes, shape.width - rope, cache);
+  if (draw.spoils()) {
+    if (draw.flag()) cache.layout = static_cast<Layout>(draw.below(4));
+    if (draw.flag()) cache.format = static_cast<Format>(draw.below(5));
+  }
+  return cache;
+}
+
+Tensor draw_slots(Draw& draw, const Index& shape, const CacheShape& cache) {
+  std::vector<int64_t> unused = draw.shuffled(int64_t{cache.pages} * cache.page_size);
+  return draw.integers(shape, [&]() -> int64_t {
+    if (unused.empty() || draw.noise(0, 7) == 0) return -draw.noise(1, 3);
+    const int64_t slot = unused.back();
+    unused.pop_back();
+    return slot;
+  });
+}
+
+CacheModel::CacheModel(const Cache& cache, bool ragged) : cache_(cache) {
+  require(cache.data && cache.layout <= Layout::kNZ && cache.format <= Format::kFp8Indexer, "accepted no sound cache");
+  const Tensor& data = cache_.data = with_all_axes(cache.data, cache.layout, ragged);
+  cache_.rope = with_all_axes(cache.rope, cache.layout, ragged);
+  pages_ = data.shape[0];
+  page_size_ = data.size(cache.layout == Layout::kBSND ? 1 : -2);
+  heads_ = data.size(cache.layout == Layout::kBSND ? 2 : 1);
+  code_width_ = cache.format == Format::kFp8V32 ? 512 : cache.format == Format::kFp8V4 ? 448 : 128;
+  rope_width_ = cache.format == Format::kFp8Indexer ? 0 : 64;
+  if (packed()) return;
+  code_width_ = width_of(data);
+  rope_width_ = width_of(cache_.rope);
+}
+
+int64_t CacheModel::group_width() const {
+  return cache_.format == Format::kFp8V32 ? 128 : cache_.format == Format::kFp8V4 ? 64 : code_width_;
+}
+
+Element CacheModel::in_layout(const Tensor& tensor, int64_t slot, int64_t head, int64_t c) const {
+  require(slot >= 0 && slot < slots(), "accepted a slot outside the cache");
+  const int64_t page = slot / page_size_, row = slot % page_size_;
+  if (heads_ == 1) head = 0;
+  if (cache_.layout == Layout::kBSND) return at(tensor, {page, row, head, c});
+  if (cache_.layout == Layout::kBNSD) return at(tensor, {page, head, row, c});
+  return at(tensor, {page, head, c / tensor.shape[4], row, c % tensor.shape[4]});
+}
+
+// Counted from the start of the slot's page.
+Element CacheModel::in_page(int64_t slot, int64_t bytes, DType type) const {
+  const int64_t row_bytes = cache_.data.shape[3];
+  return {in_layout(cache_.data, slot - slot % page_size_ + bytes / row_bytes, 0, bytes % row_bytes).address, type};
+}
+
+Element CacheModel::channel(int64_t slot, int64_t head, int64_t c) const {
+  const int64_t turned = c - code_width_;
+  if (!packed()) return turned < 0 ? in_layout(cache_.data, slot, head, c) : in_layout(cache_.rope, slot, head, turned);
+  require(slot >= 0 && slot < slots(), "accepted a slot outside the cache");
+  const int64_t row_bytes = cache_.format == Format::kFp8V32 ? 656 : cache_.format == Format::kFp8V4 ? 576 : 128;
+  const int64_t start = slot % page_size_ * row_bytes;
+  if (turned < 0) return in_page(slot, start + c, DType::kFloat8E4M3);
+  return in_page(slot, start + row_bytes - 128 + 2 * turned, DType::kBFloat16);
+}
+
+Element CacheModel::stored_scale(int64_t slot, int64_t head, int64_t c) const {
+  const int64_t row = slot % page_size_, group = c / group_width();
+  if (cache_.format == Format::kFp8V32) return in_page(slot, 656 * row + 512 + 4 * group, DType::kFloat32);
+  if (cache_.format == Format::kFp8V4) return in_page(slot, 576 * page_size_ + 8 * row + group, DType::kUInt8);
+  if (cache_.format == Format::kFp8Indexer) return in_page(slot, 128 * page_size_ + 4 * row, DType::kFloat32);
+  return at(cache_.scale, {slot / page_size_, row, heads_ == 1 ? 0 : head});
+}
+
+double CacheModel::scale(int64_t slot, int64_t head, int64_t c) const {
+  if (!writer_scales()) {
+    return cache_.scale ? as_scale(broadcast_at(cache_.scale, Index{head, c}.slice(0, cache_.scale.rank))).real() : 1;
+  }
+  const Element stored = stored_scale(slot, head, c);
+  if (stored.type != DType::kUInt8) return stored.real();
+  const int exponent = static_cast<uint8_t>(stored.integer());
+  return exponent == 255 ? NAN : std::ldexp(1, exponent - 127);
+}
+
+double CacheModel::offset(int64_t head, int64_t c) const {
+  return cache_.offset ? at(cache_.offset, {head, c}).real() : 0;
+}
+
+Row CacheModel::read(int64_t slot, int64_t head) const {
+  Row row(width());
+  double factor = 1;
+  for (int64_t c = 0; c < width(); ++c) {
+    row[c] = channel(slot, head, c).real();
+    if (!quantised() || c >= code_width_) continue;
+    if (c % group_width() == 0 || cache_.scale.rank == 2) factor = scale(slot, head, c);
+    row[c] = (row[c] + offset(head, c)) * factor;
+  }
+  return row;
+}
+
+// Checks the scale that a writer chose for the group that starts at channel `first`, and returns it.
+double CacheModel::expect_scale(const Written& written, int64_t first) const {
+  const Real largest = largest_magnitude(std::span(written.row).subspan(first, group_width()));
+  const Element stored = stored_scale(written.slot, written.head, first);
+  if (!packed()) {
+    stored.expect(largest / (cache_.data.dtype == DType::kInt8 ? 127 : 448));
+    return stored.result();
+  }
+  const Real exponent =
+      through(max(largest, 1e-4F) / 448, [](double x) { return std::ceil(std::log2(std::max(x, kTiny))); });
+  if (stored.type == DType::kFloat32) {
+    stored.expect(through(exponent, [](double x) { return std::exp2(x); }));
+    return stored.result();
+  }
+  const int actual = static_cast<uint8_t>(*stored.address) - 127;
+  require(!(std::abs(actual - exponent.value) > exponent.error), "chose the wrong exponent for a group");
+  Memory::get().account_for(stored.address, 1, std::isfinite(exponent.value));
+  return std::ldexp(1, actual);
+}
+
+void CacheModel::expect(const std::vector<Written>& rows, double code_error) const {
+  const auto place = [&](const Written& row) { return std::pair(row.slot, heads_ == 1 ? 0 : row.head); };
+  std::map<std::pair<int64_t, int64_t>, int> writers;
+  for (const Written& written : rows) ++writers[place(written)];
+
+  for (const Written& written : rows) {
+    const auto& [slot, head, row, codes_begin, codes_end] = written;
+    require(std::ssize(row) == width(), "accepted rows of another width than the cache's");
+    double factor = 1;
+    for (int64_t c = 0; c < width(); ++c) {
+      const Element stored = channel(slot, head, c);
+      const bool coded = quantised() && c < code_width_, starts_group = coded && c % group_width() == 0;
+      if (writers[place(written)] > 1) {
+        stored.expect_anything();
+        if (starts_group && writer_scales()) stored_scale(slot, head, c).expect_anything();
+      } else if (!coded || (codes_begin <= c && c < codes_end)) {
+        stored.expect(row[c]);
+      } else {
+        if (!writer_scales()) factor = scale(slot, head, c);
+        if (writer_scales() && starts_group) factor = expect_scale(written, c);
+        stored.expect(factor == 0 ? Real(0) : row[c] / factor - Real(offset(head, c), code_error));
+      }
+    }
+  }
+}
+
+void CacheModel::fill_packed(Draw& draw) const {
+  for (int64_t slot = 0; slot < slots(); ++slot) {
+    for (int64_t c = 0; c < code_width_; c += group_width()) {
+      const Element stored = stored_scale(slot, 0, c);
+      stored.set(stored.type == DType::kUInt8 ? draw.noise(125, 127) : draw.noise(3, 12) / 11.);
+    }
+    for (int64_t c = code_width_; c < width(); ++c) channel(slot, 0, c).set(draw.noise(-99, 99) / 64.);
+  }
+}
+
+}  // namespace attnkit::fuzz
