@@ -200,12 +200,12 @@ class TileProduct {
     for (int j = 0; j < kRowTiles; ++j) {
       const int at = kWeightsAt + WeightTile::offset(warp_row() + group, slice) + 8 * j * kStepColumns;
       const uint32_t codes = *reinterpret_cast<const uint32_t*>(stage + at + 4 * quad);
-      const float scale = reinterpret_cast<const float*>(stage + kScalesAt)[warp_row() + 8 * j + group];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint32_t pair = ptx::float8_pair_to_float16(codes >> 16 * half);
         operands.rows[j / 2][j % 2 * 2 + half] =
-            ptx::make_pair<kType>(from_float16(pair & 0xFFFF) * scale, from_float16(pair >> 16) * scale);
+            kType == DType::kFloat16 ? pair
+                                     : ptx::make_pair<kType>(from_float16(pair & 0xFFFF), from_float16(pair >> 16));
       }
     }
   }
@@ -244,6 +244,14 @@ class TileProduct {
         for (int i = 0; i < kTokenTiles; ++i) {
           if constexpr (kInteger) {
             ptx::mma_int8(sums[i][j], now.tokens[i], low, high);
+          } else if constexpr (kFloat8) {
+            // The codes are exact in kType, and a scaled weight would not be.
+            const float2 scale =
+                reinterpret_cast<const float2*>(stage + kScalesAt)[warp_row() / 2 + 4 * j + lane() % 4];
+            float bare[4] = {};
+            ptx::mma<kType>(bare, now.tokens[i], low, high);
+#pragma unroll
+            for (int k = 0; k < 4; ++k) sums[i][j][k] += bare[k] * (k % 2 ? scale.y : scale.x);
           } else {
             ptx::mma<kType>(sums[i][j], now.tokens[i], low, high);
           }
