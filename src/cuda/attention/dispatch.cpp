@@ -60,16 +60,17 @@ int64_t typical_rows(const AttentionProblem& p) {
   return p.group() * ceil_div(p.queries.total(), max_of(p.queries.requests, 1));
 }
 
-// The most keys that one query can select.
-int64_t most_keys(const AttentionProblem& p) {
-  int64_t keys = 0;
+// The most steps that one query can take. As in the planner, each stream starts a step of its own.
+int most_steps(const AttentionProblem& p) {
+  int steps = 0;
   for (const Stream& stream : std::span(p.streams, p.stream_count)) {
     const bool band = stream.left >= 0 && stream.right >= 0;
-    keys += stream.indices ? stream.topk
-            : band         ? min_of(stream.left + stream.right + 1, stream.capacity)
-                           : stream.capacity;
+    const int keys = stream.indices ? stream.topk
+                     : band         ? min_of(stream.left + stream.right + 1, stream.capacity)
+                                    : stream.capacity;
+    steps += ceil_div(keys, kStepKeys);
   }
-  return keys;
+  return steps;
 }
 
 // Whether the shapes alone say about how many keys each request has.
@@ -224,7 +225,7 @@ class Dispatch {
     items_ = blocks * p_.kv_heads * (ragged ? 1 : queries.requests);
     if (items_ > kMaxLength) call_.fail("q", "has ", items_, " blocks of rows, but the limit is ", kMaxLength);
 
-    const auto steps = static_cast<int>(ceil_div(most_keys(p_), kStepKeys));
+    const int steps = most_steps(p_);
     const bool may_split = !p_.batch_invariant && steps > 1;
     if (may_split)
       schedule.max_partials =
