@@ -93,7 +93,7 @@ def atb_case(seed):
     if draw.random() < 0.5:
         given |= {name: given[name].tolist() for name in ("context_lens", "q_lens") if name in given}
     tokens = sum(q for q, skipped in zip(q_lens, idle, strict=True) if not skipped)
-    rows = tokens + (draw.choice([0, 0, 2]) if isinstance(given["context_lens"], list) or mask_type != 3 else 0)
+    rows = tokens + draw.choice([0, 0, 2])
 
     def elements(*shape, int8):
         return torch.randint(-128, 128, shape, dtype=INT8) if int8 else randn(*shape, dtype=dtype)

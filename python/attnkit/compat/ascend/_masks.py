@@ -33,8 +33,9 @@ def spec_mask(mask: Array, q: Array, sequences: Sequences) -> Array:
     check_type("mask", mask, "float16", "bfloat16", "float32")
     if rows >= len(q):
         return mask[: len(q)]
-    if sequences.rows is None or rows < sequences.rows:
-        raise BadArgumentError("mask", f"has {rows} rows, but there are {sequences.rows or len(q)} queries")
+    # Spare rows of q need no mask. Lengths on a GPU do not tell the host how many there are, and go unchecked.
+    if sequences.rows is not None and rows < sequences.rows:
+        raise BadArgumentError("mask", f"has {rows} rows, but there are {sequences.rows} queries")
     return library(mask).concatenate([mask, full(mask, (len(q) - rows, columns), 0)])
 
 
