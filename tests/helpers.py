@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import attnkit
-from attnkit import Cache, Format, KeyStream, Layout
+from attnkit import Cache, Compressor, Format, KeyStream, Layout, MlaWeights, Projection
 
 BF16, FP16, FP32, FP8, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int8
 PACKED_BYTES = {Format.FP8_V32: 656, Format.FP8_V4: 584, Format.FP8_INDEXER: 132}
@@ -37,12 +37,12 @@ def bits(tensor):
 
 
 def to_device(value, device):
-    """Moves the tensors in a Cache, KeyStream, list, tuple or dict. Unlike Tensor.to, it keeps strides and gaps."""
+    """Moves the tensors in a record, list, tuple or dict. Unlike Tensor.to, it keeps strides and gaps."""
     if isinstance(value, torch.Tensor) and value.device != device:
         storage = value.untyped_storage().to(device=device)
         moved = torch.empty(0, dtype=value.dtype, device=device)
         return moved.set_(storage, value.storage_offset(), value.shape, value.stride())
-    if isinstance(value, Cache | KeyStream):
+    if isinstance(value, Cache | Compressor | KeyStream | MlaWeights | Projection):
         return dataclasses.replace(value, **to_device(vars(value), device))
     if isinstance(value, dict):
         return {name: to_device(item, device) for name, item in value.items()}

@@ -221,8 +221,8 @@ def test_check_values_names_the_tensor_that_holds_a_bad_value(name, best_backend
     operator, arguments = build(name, 0, best_backend)
     tensors = tensors_in(arguments)
     for path, tensor in tensors.items():
-        # An index that names no row is skipped by contract.
-        if not is_steering(path, tensor) or path.endswith("indices"):
+        # By contract an index that names no row is skipped, and a list's length is clamped.
+        if not is_steering(path, tensor) or path.endswith(("indices", "index_lens")):
             continue
         good = tensor.clone()
         tensor.fill_(2**31 - 1)
