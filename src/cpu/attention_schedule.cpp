@@ -102,7 +102,7 @@ Schedule::Schedule(const AttentionProblem& problem, const PlanEntry* entries, in
   double remaining = total;
   int partials = 0;
   for (int i = 0; i < problem.queries.requests; ++i) {
-    const auto [request, keys] = entries[i];
+    const int request = entries[i].request, keys = entries[i].keys;
     const TokenSpan tokens = problem.queries.span(request);
     const RowCut cut(problem, tokens.used);
     Share share{tasks_, request, most_heads_per_block(problem, cut.widest()), 1, partials};
