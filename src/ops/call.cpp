@@ -122,7 +122,10 @@ int Argument::count(int axis, int least, int most, const char* noun) const {
 }
 
 View Argument::view(std::array<int, 4> axes) const {
+  // Back ends compute addresses in a tensor that is empty or only described, which C++ forbids from a null pointer.
+  constexpr uintptr_t kNowhere = uintptr_t{1} << (8 * sizeof(void*) - 2);
   View view{.data = static_cast<char*>(tensor_.data), .dtype = tensor_.dtype};
+  if (tensor_ && !view.data) view.data = reinterpret_cast<char*>(kNowhere);
   for (size_t i = 0; i < axes.size(); ++i) {
     const int axis = axes[i];
     if (axis != kNoAxis && axis < tensor_.rank && tensor_.shape[axis] > 1) {

@@ -141,7 +141,7 @@ void lower_queries(Call& call, const Tensor& out, const MlaPreprocessOptions& op
   } else {
     queries.shape(rows + Shape{problem.kv_rank() + rope_width}, "[tokens, heads, kv_rank + rotary]");
     problem.out = problem.out_rope = queries.view();
-    if (out.data) problem.out_rope.data = problem.out.at(0, 0, problem.kv_rank());
+    problem.out_rope.data = problem.out.at(0, 0, problem.kv_rank());
   }
 
   const Argument latent = call.output("q_latent", options.q_latent);
