@@ -171,6 +171,12 @@ def test_autocast(family, best_backend):
     assert errors(logits, logits_alone(pair.own, *inputs.values())).median() < 20 * torch.finfo(FP16).eps
 
 
+def test_a_compiled_model(best_backend):
+    pair = Pair.make("llama", best_backend, num_hidden_layers=1)
+    pair.ours.compile(backend="eager")
+    pair.check_greedy(prompts(7, 2), 3)
+
+
 def test_the_decoder_of_a_multimodal_model(best_backend):
     vision = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     vision = transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4)

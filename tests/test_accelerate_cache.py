@@ -1,5 +1,6 @@
 """The paged cache of an accelerated model: its edits, its memory, and what is refused."""
 
+import contextlib
 import copy
 import pickle
 import random
@@ -176,6 +177,22 @@ def test_bad_calls_are_refused_and_leave_the_cache_usable(best_backend):
     with refused("position_ids", "packs"):
         model(token.T, position_ids=torch.zeros_like(token.T), use_cache=False)
     pair.check_greedy({"input_ids": result.sequences, "attention_mask": mask}, 3, past_key_values=cache)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+def test_an_interrupted_call(family, best_backend):
+    """Rows beyond a request's length do no harm, but a compressor's state has been overwritten."""
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    pair = Pair.make(family, best_backend)
+    result = pair.check_greedy(prompts(18), 1)
+    with pair.ours.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        pair.ours(result.sequences, past_key_values=cache_of(result))
+    inputs = {"input_ids": result.sequences, "attention_mask": torch.ones(1, 19, dtype=torch.int64)}
+    with refused("cache", "did not finish") if family == "deepseek_v4" else contextlib.nullcontext():
+        pair.check_greedy(inputs, 3, past_key_values=cache_of(result))
 
 
 def test_a_mask_that_changes_the_past_gets_a_warning(best_backend):

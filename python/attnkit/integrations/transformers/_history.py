@@ -96,7 +96,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     lazy_initialization = reset = crop = reorder_cache = batch_select_indices = batch_repeat_interleave = _nothing
 
 
-class FirstPagedLayer(PagedLayer):
+class FirstPagedLayer(PagedLayer):  # type: ignore[no-untyped-call]
     def reset(self) -> None:
         self.history.clear()
 

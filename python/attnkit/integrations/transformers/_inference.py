@@ -28,7 +28,7 @@ class _WithoutBackward(torch.autograd.Function):
 def without_backward(function: Callable[..., Any], *inputs: torch.Tensor) -> Any:
     """`function(*inputs)`, which may run while autograd is on. A backward pass through it raises."""
     if torch.is_grad_enabled():
-        return _WithoutBackward.apply(function, *inputs)  # type: ignore[no-untyped-call]
+        return _WithoutBackward.apply(function, *inputs)
     return function(*inputs)
 
 

@@ -14,6 +14,7 @@ from ..._calls import make_plan
 from ..._types import ArgumentError, Cache, KeyStream
 from . import _pages
 from ._history import History
+from ._inference import untraced
 from ._pages import Integers, Pages
 
 
@@ -78,6 +79,8 @@ class Step:
         if not history.columns:
             history.clear()
             history.real = real[:, :0]
+        if history.least_columns > history.columns:
+            raise ArgumentError("accelerate", "cache", "lost its compressors' states in a call that did not finish")
         self.counts = real.sum(axis=1)
         self.begins = history.lengths()
         self.ends = self.begins + self.counts
@@ -86,6 +89,7 @@ class Step:
         self._rows: dict[tuple[int, int | None], Rows] = {}
         self._plans: dict[Hashable, Tensor] = {}
 
+    @untraced
     def finish(self) -> None:
         self.history.real = np.concatenate([self.history.real, self.real], axis=1)
 
@@ -97,7 +101,9 @@ class Step:
 
     def pack(self, x: Tensor) -> Tensor:
         """[requests or 1, new tokens, ...] to [real tokens, ...]."""
-        x = x.expand(len(self.real), *x.shape[1:]).flatten(0, 1)
+        if x.shape[0] != len(self.real):
+            x = x.expand(len(self.real), *x.shape[1:])
+        x = x.flatten(0, 1)
         return x if self._places is None else x[self._places]
 
     def unpack(self, x: Tensor) -> Tensor:
