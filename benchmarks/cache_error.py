@@ -27,7 +27,7 @@ def main(argv=None):
     print(f"{'cache':22}{'KL divergence':>14}{'same top token':>16}")
     for cache_dtype in (None, torch.int8, torch.float8_e4m3fn):
         ours = accelerate(copy.deepcopy(own), cache_dtype=cache_dtype)(tokens).logits[0].log_softmax(-1)
-        divergence = (exact.exp() * (exact - ours)).sum(-1).mean()
+        divergence = (exact.exp() * (exact - ours)).sum(-1).mean().abs()
         same = (ours.argmax(-1) == exact.argmax(-1)).float().mean()
         print(f"{cache_dtype or own.dtype!s:22}{divergence:14.5f}{same:16.1%}")
 

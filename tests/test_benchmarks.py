@@ -4,7 +4,9 @@ import runpy
 from pathlib import Path
 
 import pytest
-import transformers
+from pretrained import pretrained_folder
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # older versions have no other name
 
 
 def run(script, *arguments):
@@ -17,12 +19,13 @@ def test_mla_decode(best_backend, capsys):
 
 
 def test_generate(best_backend, capsys):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        transformers.AutoConfig.from_pretrained(name)
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
     dtype = "float16" if best_backend.is_cuda else "float32"
     sizes = ["--context=40", "--new-tokens=4", "--rounds=1"]
-    run("generate.py", f"--model={name}", f"--dtype={dtype}", *sizes, f"--device={best_backend.device}")
+    run("generate.py", f"--model={pretrained_folder()}", f"--dtype={dtype}", *sizes, f"--device={best_backend.device}")
     assert "the first 4 of 4 tokens are the same" in capsys.readouterr().out
+
+
+def test_cache_error(capsys):
+    run("cache_error.py", __file__, f"--model={pretrained_folder()}", "--tokens=32")
+    plain, int8, float8 = (float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:])
+    assert plain < 1e-4 and 0 < int8 < float8 < 0.1

@@ -4,38 +4,22 @@ import runpy
 from pathlib import Path
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 from helpers import BF16, FP32
+from pretrained import pretrained_folder
 
 example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py")))
 NEW_TOKENS = 64
 
 
-def fetch_options(name):
-    """Without a network, from_pretrained would retry for minutes before it looked in its cache."""
-    try:
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, "config.json"), timeout=3)
-    except Exception:  # the type depends on the hub's HTTP library
-        return {"local_files_only": True}
-    return {}
-
-
 @pytest.fixture(scope="module")
 def served():
-    """The model's name, the example's prompts and float32 answers, and transformers' logits for each of those."""
-    for name in (example.MODEL, "openai-community/gpt2"):
-        options = fetch_options(name)
-        try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=FP32, **options)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
-            break
-        except OSError:
-            continue
-    else:
-        pytest.skip("no pretrained model is cached, and none can be downloaded")
+    """The model's folder, the example's prompts and float32 answers, and transformers' logits for each of those."""
+    name = pretrained_folder()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=FP32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompts = [example.tokenize(tokenizer, text) for text in example.PROMPTS]
     answers = example.Engine(model, example.pages_for(prompts, NEW_TOKENS)).generate(prompts, NEW_TOKENS)
     return SimpleNamespace(name=name, prompts=prompts, answers=answers, logits=own_logits(model, prompts, answers))
