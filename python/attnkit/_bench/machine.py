@@ -66,7 +66,8 @@ class Cpu(Machine):
         memory = device.normal((max(3 * _cache_bytes(), 256 << 20) // 2,))
         start, size = memory.ctypes.data, memory.nbytes
         self._memory = memory
-        self.read = Probe(lambda: _native.bench.cpu_read(start, size, self.threads), size)
+        reads = [functools.partial(_native.bench.cpu_read, start, size, self.threads, streams) for streams in (1, 2, 8)]
+        self.read = self._best([Probe(read, size) for read in reads])
         self.copy = Probe(lambda: _native.bench.cpu_copy(start + size // 2, start, size // 2, self.threads), size)
         self._fastest = functools.cache(self._find_fastest)
 
@@ -75,6 +76,9 @@ class Cpu(Machine):
         for instruction in _native.bench.cpu_instructions(kernel_set, int8):
             run = functools.partial(_native.bench.cpu_multiply, instruction, self.threads)
             probes.append(Probe(run, run()))
+        return self._best(probes)
+
+    def _best(self, probes: list[Probe]) -> Probe:
         return max(probes, key=lambda probe: probe.amount / min(self.seconds(probe.run) for _ in range(5)))
 
     def multiply(self, kernel_set: str, int8: bool) -> Probe:

@@ -10,7 +10,9 @@
 
 #include "bench.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -21,31 +23,45 @@ constexpr int kLineBytes = 64;
 // Threads take pieces as they finish others, because cores need not be equally fast.
 constexpr int kPiecesPerThread = 16;
 
-// One load brings in a whole cache line, so this is the limit for every instruction set. A core needs several streams
-// to keep enough lines in flight.
-uint64_t read_memory(uintptr_t address, int64_t bytes, int threads) {
-  constexpr int kStreams = 8;
+// One load brings in a whole cache line, so this is the limit for every instruction set. Some cores need several
+// streams to keep enough lines in flight, and others lose half their bandwidth to more than two.
+uint64_t read_memory(uintptr_t address, int64_t bytes, int threads, int streams) {
   const auto* memory = reinterpret_cast<const uint8_t*>(address);
   const int pieces = threads * kPiecesPerThread;
-  const int64_t stream_bytes = bytes / pieces / kStreams;
+  const int64_t stream_bytes = bytes / pieces / streams;
   uint64_t sum = 0;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(+ : sum)
   for (int piece = 0; piece < pieces; ++piece) {
-    const uint8_t* first = memory + stream_bytes * kStreams * piece;
+    const uint8_t* first = memory + stream_bytes * streams * piece;
     for (int64_t at = 0; at < stream_bytes; at += kLineBytes) {
-      for (int stream = 0; stream < kStreams; ++stream) sum += first[stream * stream_bytes + at];
+      for (int stream = 0; stream < streams; ++stream) sum += first[stream * stream_bytes + at];
     }
   }
   return sum;
 }
 
-// A piece to a thread, since memcpy bypasses the caches only for large ones.
+// Whole cache lines, with stores that do not read their destination first. memcpy uses those only past a size of its
+// own choosing.
+void copy_lines(char* to, const char* from, int64_t bytes) {
+#if defined(__x86_64__)
+  for (int64_t at = 0; at < bytes; at += kLineBytes) {
+    for (int64_t piece = at; piece < at + kLineBytes; piece += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + piece), *reinterpret_cast<const __m128i*>(from + piece));
+    }
+  }
+  _mm_sfence();
+#else
+  std::memcpy(to, from, bytes);
+#endif
+}
+
+// Both addresses are aligned to a cache line.
 void copy_memory(uintptr_t to, uintptr_t from, int64_t bytes, int threads) {
-  const int64_t share = bytes / threads;
-#pragma omp parallel for num_threads(threads)
-  for (int thread = 0; thread < threads; ++thread) {
-    std::memcpy(reinterpret_cast<char*>(to) + thread * share, reinterpret_cast<const char*>(from) + thread * share,
-                share);
+  const int pieces = threads * kPiecesPerThread;
+  const int64_t share = bytes / pieces / kLineBytes * kLineBytes;
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (int piece = 0; piece < pieces; ++piece) {
+    copy_lines(reinterpret_cast<char*>(to) + piece * share, reinterpret_cast<const char*>(from) + piece * share, share);
   }
 }
 
