@@ -1,7 +1,6 @@
 #include "cpu/attention_schedule.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace attnkit::cpu {
 namespace {
@@ -37,8 +36,8 @@ class RowCut {
 
 // A slot's KV heads usually lie side by side, so a block with few rows takes several and reads memory in long spans.
 int most_heads_per_block(const AttentionProblem& problem, int rows) {
-  // Two fetches must fit well within the second-level cache.
-  const int most_channels = (heads_lie_apart(problem) ? 512 : 2048) / (problem.compute_type == DType::kFloat32 ? 2 : 1);
+  // Two tiles must fit well within the second-level cache.
+  const int most_channels = kBlockChannels / (problem.compute_type == DType::kFloat32 ? 2 : 1);
   for (int i = 0; i < problem.stream_count; ++i) {
     if (problem.streams[i].table.stride[1] != 0 || problem.streams[i].lens.stride[1] != 0) return 1;
   }
@@ -53,11 +52,6 @@ double head_cost(const AttentionProblem& problem, const RowCut& cut, int keys) {
 }
 
 }  // namespace
-
-bool heads_lie_apart(const AttentionProblem& problem) {
-  const RowPart& keys = problem.streams[0].keys.main;
-  return keys.codes.stride[2] == 0 || std::abs(keys.codes.stride[2]) > std::abs(keys.codes.stride[1]);
-}
 
 int segment_count(int64_t keys, int64_t row_blocks) {
   constexpr int64_t kLongest = 4096;  // sums that run for longer lose accuracy

@@ -22,8 +22,8 @@ constexpr int kRunWidth = 64;
 // What some rows of one KV head take of a block's kBlockRows, on any kernel set.
 ATTNKIT_INLINE constexpr int padded_rows(int rows) { return round_up(rows, rows <= 8 ? 4 : 16); }
 
-// Whether a KV head's rows lie together, as in BNSD and NZ, rather than a slot's heads.
-bool heads_lie_apart(const AttentionProblem& problem);
+// A block takes KV heads until they have this many channels of keys and values together.
+constexpr int kBlockChannels = 2048;
 
 // The segments of a block that selects `keys` keys, in a request with `row_blocks` blocks for each KV head.
 int segment_count(int64_t keys, int64_t row_blocks);

@@ -28,6 +28,13 @@ struct Division {
     pieces = max_of(min_of(wanted, problem.keys.capacity / least_piece), 1);
   }
 
+  // Each piece must fill a list of its own before it can pass over keys, so there are no more than balance needs.
+  void fit_to_lengths(const IndexProblem& problem, int threads) {
+    int64_t keys = 0;
+    for (int row = 0; pieces > 1 && row < problem.rows(); ++row) keys += problem.query(row).visible.size();
+    least_piece = static_cast<int>(clamp_to<int64_t>(keys / (int64_t{8} * threads), least_piece, kMaxLength));
+  }
+
   int pieces_of(const IndexQuery& query) const { return clamp_to(query.visible.size() / least_piece, 1, pieces); }
 
   Range piece(const IndexQuery& query, int index) const {
@@ -52,7 +59,7 @@ void store_list(const IndexProblem& problem, const IndexQuery& query, const Shor
 CallInfo run(const CpuCall& call, const IndexProblem& problem) {
   const KernelSet set = kernel_set(call);
   const int threads = thread_count(call);
-  const Division division(problem, threads);
+  Division division(problem, threads);
   const int keep = division.keep;
   const int room = static_cast<int>(min_of<int64_t>(2 * int64_t{keep} + 512, problem.keys.capacity + kIndexTile));
   const int64_t items = int64_t{problem.rows()} * division.pieces;
@@ -70,6 +77,7 @@ CallInfo run(const CpuCall& call, const IndexProblem& problem) {
   if (call.context.stage != Stage::kRun || problem.topk == 0) return info;
 
   const Workspace workspace(call, layout);
+  division.fit_to_lengths(problem, threads);
   const auto own_list = [&](int worker) {
     return Shortlist{workspace.get(ranks, worker), workspace.get(positions, worker), room};
   };

@@ -1,5 +1,6 @@
 """Checks a case, then times it in turn with its peers and the machine's ceilings."""
 
+import random
 import statistics
 import time
 import warnings
@@ -116,10 +117,12 @@ class _Race:
 
     def run(self, seconds: float) -> None:
         machine, start = self._machine, time.perf_counter()
+        turns, order = list(self._contenders.items()), random.Random(0)
         for finished in range(_MOST_ROUNDS):
             if finished >= _FEWEST_ROUNDS and time.perf_counter() - start > seconds:
                 break
-            for key, copies in self._contenders.items():
+            order.shuffle(turns)  # a turn can be some percent slower for what ran just before it
+            for key, copies in turns:
                 # A GPU is still at this when the next launch arrives, so the host's time is not counted.
                 machine.read.run()
                 # That also evicts the code and the interpreter. The first of several copies brings them back.

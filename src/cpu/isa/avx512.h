@@ -54,11 +54,21 @@ ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
   return bits_as<Ints>(_mm512_dpbusd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
 }
 ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
-  return _mm512_dpbf16_ps(sums, bits_as<__m512bh>(a), bits_as<__m512bh>(b));
+  // With the intrinsic, GCC 12 copies sums from register to register, and then spills them.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 }
 
 ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
   return bits_as<Words>(_mm512_cvtne2ps_pbh(second, first));
+}
+// Moving the fields leaves a difference in the exponent's bias. NaN, zero and the subnormal codes each have their own.
+ATTNKIT_INLINE Words load_float8_as_bfloat16(const void* from) {
+  constexpr Shorts kDifferences = {0x77D0, 0x0000, 0x3AF0, 0x3B60, 0x3B90, 0x3BC0, 0x3BD0, 0x3BE0, 0x3BF0, 0x3C00};
+  const auto codes = bits_as<Shorts>(_mm512_cvtepi8_epi16(load_as<__m256i>(from)));
+  const __m512i kind = _mm512_min_epi16(bits_as<__m512i>((codes + 1) & 0x7F), _mm512_set1_epi16(9));
+  const __m512i difference = _mm512_permutexvar_epi16(kind, bits_as<__m512i>(kDifferences));
+  return bits_as<Words>(_mm512_add_epi16(bits_as<__m512i>(codes << 4 & ~0x780F), difference));
 }
 ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
   const auto x = bits_as<Shorts>(round_to_bfloat16(low, high));

@@ -53,6 +53,12 @@ template <int kBit, int kSet>
 constexpr int halves(int i) {
   return (i & ~kBit) + kSet * kBit + (i & kBit ? kLanes : 0);
 }
+// In each group of lanes, the even (kParity 0) or odd units of a's group, and then those of b's.
+template <int kUnit, int kGroup, int kParity>
+constexpr int alternate(int i) {
+  const int source = (i % kGroup / kUnit * 2 + kParity) * kUnit + i % kUnit;
+  return i / kGroup * kGroup + source % kGroup + source / kGroup * kLanes;
+}
 }  // namespace lanes
 
 // Every lane of the result is all the lanes of x, combined.
@@ -71,21 +77,26 @@ ATTNKIT_INLINE float max_lanes(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return max(a, b); })[0];
 }
 
-// Lane i of the result is the sum of the lanes of rows[i], for kLanes rows. Overwrites them.
-template <int kBit = kLanes / 2, class Vector>
+// Lane i of the result is the sum of the lanes of rows[i], for kLanes rows. Overwrites them. With fewer rows, the same
+// holds within each group of kRows lanes. Most additions come first, while the cheap shuffles within 128 bits suffice.
+template <int kRows = kLanes, int kLeft = kRows, class Vector>
 ATTNKIT_INLINE Vector sum_each(Vector* rows) {
-  ATTNKIT_UNROLL
-  for (int i = 0; i < kBit; ++i) {
-    const Vector a = rows[i];
-    const Vector b = rows[i + kBit];
-    rows[i] = shuffle<lanes::halves<kBit, 0>>(a, b) + shuffle<lanes::halves<kBit, 1>>(a, b);
+  if constexpr (kLeft > 1) {
+    constexpr int kUnit = kRows / kLeft < 4 ? 1 : 4;
+    constexpr int kGroup = kUnit == 1 ? min_of(kRows, 4) : kRows;
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kLeft / 2; ++i) {
+      const Vector a = rows[2 * i];
+      const Vector b = rows[2 * i + 1];
+      rows[i] = shuffle<lanes::alternate<kUnit, kGroup, 0>>(a, b) + shuffle<lanes::alternate<kUnit, kGroup, 1>>(a, b);
+    }
+    return sum_each<kRows, kLeft / 2>(rows);
   }
-  if constexpr (kBit > 1) return sum_each<kBit / 2>(rows);
   return rows[0];
 }
 
-// Transposes kLanes rows in place.
-template <int kBit = kLanes / 2, class Vector>
+// Transposes kLanes rows in place. Squares of kSide rows and lanes move as a whole.
+template <int kSide = 1, int kBit = kLanes / 2, class Vector>
 ATTNKIT_INLINE void transpose(Vector* rows) {
   ATTNKIT_UNROLL
   for (int i = 0; i < kLanes; ++i) {
@@ -95,7 +106,7 @@ ATTNKIT_INLINE void transpose(Vector* rows) {
     rows[i] = shuffle<lanes::halves<kBit, 0>>(a, b);
     rows[i + kBit] = shuffle<lanes::halves<kBit, 1>>(a, b);
   }
-  if constexpr (kBit > 1) transpose<kBit / 2>(rows);
+  if constexpr (kBit > kSide) transpose<kSide, kBit / 2>(rows);
 }
 
 // ---- Arithmetic
@@ -189,6 +200,11 @@ ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
 ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
   return round_to_bfloat16(low) | round_to_bfloat16(high) << 16;
 }
+
+// 2 * kLanes numbers, exactly.
+ATTNKIT_INLINE Words load_float8_as_bfloat16(const void* from) {
+  return round_to_bfloat16(load_float8(from), load_float8(static_cast<const char*>(from) + kLanes));
+}
 #endif
 
 // Keeps the compiler from loading a vector again for each of its uses.
@@ -200,8 +216,36 @@ ATTNKIT_INLINE Vector in_register(Vector x) {
   return x;
 }
 
-// The 32 bits at an address, in every lane.
-ATTNKIT_INLINE Floats broadcast(const void* from) { return splat(load_as<float>(from)); }
+// Keeps a sum's steps in the order written. Left alone, GCC regroups them, and then runs out of registers.
+template <class Vector>
+ATTNKIT_INLINE Vector pinned(Vector x) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
+// multiply_add for a sum that lives in a register. Of x86's three forms, GCC often picks one that overwrites a factor,
+// and must then copy sums about.
+ATTNKIT_INLINE Floats add_product(Floats a, Floats b, Floats sums) {
+#ifdef __FMA__
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+#else
+  return multiply_add(a, b, sums);
+#endif
+}
+
+// The kWords 32-bit words at an address, repeated across the lanes.
+template <int kWords = 1>
+ATTNKIT_INLINE Floats broadcast(const void* from) {
+  using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
+  if constexpr (kWords == 1) return splat(load_as<float>(from));
+  if constexpr (kWords == 2) return bits_as<Floats>(load_as<uint64_t>(from) + Longs{});
+#ifdef __AVX512F__
+  if constexpr (kWords == 4) return _mm512_broadcast_f32x4(load_as<__m128>(from));
+#endif
+}
 
 template <DType kType>
 constexpr int kSizeOf = size_of(kType);
@@ -246,6 +290,19 @@ ATTNKIT_INLINE void store_first(void* to, Floats x, int count) {
   memcpy(to, padded, static_cast<size_t>(count) * kSizeOf<kType>);
 }
 
+// Stores the lanes in which a comparison held, one after another, and returns their count. Needs room for all lanes.
+ATTNKIT_INLINE int store_where(void* to, Words x, Ints mask) {
+#ifdef __AVX512DQ__
+  const __mmask16 bits = _mm512_movepi32_mask(bits_as<__m512i>(mask));
+  store_as(to, _mm512_maskz_compress_epi32(bits, bits_as<__m512i>(x)));
+  return __builtin_popcount(bits);
+#else
+  int count = 0;
+  for (int i = 0; i < kLanes; count -= mask[i++]) static_cast<uint32_t*>(to)[count] = x[i];
+  return count;
+#endif
+}
+
 // Returns visit.template operator()<dtype>(), for the three float types, int8 and float8.
 template <class Visitor>
 ATTNKIT_INLINE auto with_type(DType dtype, Visitor visit) {
@@ -256,7 +313,12 @@ ATTNKIT_INLINE auto with_type(DType dtype, Visitor visit) {
   return visit.template operator()<DType::kFloat32>();
 }
 
-// Asks for a cache line, into the second-level cache. Any address will do.
-ATTNKIT_INLINE void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
+enum class Level : uint8_t { kFirst, kSecond };
+
+// Asks for a line to be brought into a cache. Any address will do.
+template <Level kLevel = Level::kSecond>
+ATTNKIT_INLINE void prefetch(const void* at) {
+  __builtin_prefetch(at, 0, kLevel == Level::kFirst ? 3 : 2);
+}
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

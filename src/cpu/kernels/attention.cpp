@@ -19,8 +19,7 @@ class Worker {
     heads_ = task.block.kv_heads;
     pairs_ = kHasPairDot && !block_.is_narrow && problem_.compute_type == DType::kBFloat16;
     tile_size_ = block_.is_narrow ? narrow::kTile : pairs_ ? wide::kPairTile : wide::kTile;
-    // Where each head's rows lie apart, a narrow tile would ask memory for short spans, so two are fetched together.
-    fetch_size_ = block_.is_narrow && heads_lie_apart(problem_) ? 2 * tile_size_ : tile_size_;
+    plan_sweep();
     second_stream_ = round_up(block_.entries[0].size(), kSegmentUnit);
     segments_ = segment_count(int64_t{block_.entries[0].size()} + block_.entries[1].size(), task.block.row_blocks);
 
@@ -48,44 +47,54 @@ class Worker {
   }
 
   int64_t place_after(int64_t place) const {
-    place += fetch_size_;
+    place += tile_size_;
     return place >= block_.entries[0].size() ? max_of(place, second_stream_) : place;
   }
 
-  void find_tile(int stream_index, Range entries, Tile& tile) const {
-    const Stream& stream = problem_.streams[stream_index];
-    const KeySpan& span = block_.spans[stream_index];
-    tile.stream = stream_index;
-    tile.entries = entries;
-    if (stream.indices) {
-      tile.take_indices(stream, span, block_.visible[stream_index], block_.rows[0].token);
-    } else {
-      tile.take_positions(stream, span);
+  // Where a narrow block's keys and values are one run each, it reads every line once and in order. Prefetches then
+  // need to lead by only as much as its heads take in a turn, and that fits the first-level cache.
+  void plan_sweep() {
+    constexpr int kTurnBytes = 16 << 10;
+    const Stream& stream = problem_.streams[0];
+    sweep_keys_ = narrow::kTile;
+    lead_ = kWholeTile;
+    if (!block_.is_narrow || stream.values.width == 0 || problem_.stream_count > 1) return;
+    for (const Runs* runs : {&loader_.narrow_keys(0), &loader_.narrow_values(0)}) {
+      if (runs->count > 1 || !runs->runs[0].direct) return;
     }
+    const int row_bytes = max_of(problem_.key_width, problem_.value_width) * stream.values.element_size;
+    const bool apart = heads_lie_apart(stream.values);
+    const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
+    const int groups = kTurnBytes / key_bytes / narrow::kKeyGroup;
+    if (!apart) sweep_keys_ = clamp_to(groups * narrow::kKeyGroup, narrow::kKeyGroup, narrow::kTile);
+    lead_ = int64_t{sweep_keys_} * key_bytes;
   }
 
-  // Finds the keys at a place, and returns the prefetches for them.
+  // Finds the keys at a place, and returns the prefetches that are due before work on them starts.
   Prefetches fetch(int64_t place, int64_t end, Tile& tile) {
-    const int stream = place >= second_stream_ ? 1 : 0;
-    const Range all = block_.entries[stream];
-    const int64_t skipped = stream == 1 ? place - second_stream_ : place;
+    tile.stream = place >= second_stream_ && problem_.stream_count > 1 ? 1 : 0;
     tile.count = 0;
-    if (place >= end || skipped >= all.size()) return {};
-    const int first = all.begin + static_cast<int>(skipped);
-    find_tile(stream, {first, min_of(first + fetch_size_, all.end)}, tile);
-    return lines_.list(problem_.streams[stream], tile, heads_);
+    const Stream& stream = problem_.streams[tile.stream];
+    const Range all = block_.entries[tile.stream];
+    const int64_t skipped = tile.stream == 1 ? place - second_stream_ : place;
+    if (place < end && skipped < all.size()) {
+      const int first = all.begin + static_cast<int>(skipped);
+      tile.entries = {first, min_of(first + tile_size_, all.end)};
+      if (stream.indices) {
+        tile.take_indices(stream, block_.spans[tile.stream], block_.visible[tile.stream], block_.rows[0].token);
+      } else {
+        tile.take_positions(stream, block_.spans[tile.stream]);
+      }
+    }
+    return spans_.add(stream, tile, heads_, lead_);
   }
 
-  void consume(const Tile& fetched, const Partial& partial, Prefetches& prefetches) {
-    const Range entries = fetched.entries;
-    const bool halves = entries.size() > tile_size_;
-    const Tile& tile = halves ? half_ : fetched;
-    for (int first = entries.begin; fetched.count > 0 && first < entries.end; first += tile_size_) {
-      if (halves) find_tile(fetched.stream, {first, min_of(first + tile_size_, entries.end)}, half_);
-      for (int slice = 0; tile.count > 0 && slice < block_.slices; ++slice) {
-        score(tile, slice, prefetches);
-        weigh(tile, slice, partial, prefetches);
-      }
+  void fetch_outputs(Prefetches& prefetches) {
+    const View& out = problem_.out;
+    if (out.stride[3] != (out.dtype == DType::kFloat32 ? 4 : 2)) return;
+    for (int i = 0; i < block_.padded_rows(); ++i) {
+      const QueryRow row = block_.rows[i];
+      spans_.add(prefetches, out.at(row.request, row.token, row.head), problem_.value_width * out.stride[3]);
     }
   }
 
@@ -106,7 +115,10 @@ class Worker {
       for (const int64_t stop = segment_start(segments.begin + done); place < stop; current ^= 1) {
         place = place_after(place);
         Prefetches prefetches = fetch(place, end, fetched_[current ^ 1]);
-        consume(fetched_[current], partial, prefetches);
+        if (place >= end && segments.size() == segments_) fetch_outputs(prefetches);
+        if (const Tile& tile = fetched_[current]; tile.count > 0) {
+          block_.is_narrow ? consume_narrow(tile, partial, prefetches) : consume_wide(tile, partial, prefetches);
+        }
         prefetches.finish();
       }
       softmax_.finish(partial);
@@ -114,47 +126,72 @@ class Worker {
     }
   }
 
-  void score(const Tile& tile, int slice, Prefetches& prefetches) {
-    const float* queries = queries_ + slice * block_.stride * round_up(problem_.key_width, kRunWidth);
-    for (const Run& run : block_.is_narrow ? loader_.long_keys(tile.stream) : loader_.keys(tile.stream)) {
-      const float* scales = run.operands == Operands::kShorts ? block_.integer_scales : block_.scales;
-      const ScoreStep step{.keys = loader_.open(tile, run, block_.kv_head(slice)),
-                           .count = tile.count,
-                           .queries = queries + run.first * block_.stride,
-                           .row_scales = scales + slice * block_.columns,
-                           .scores = scores_,
-                           .stride = block_.stride,
-                           .first = run.first == 0};
-      if (block_.is_narrow) {
-        narrow::score(run.operands, step, prefetches);
-      } else {
-        wide::score(run.operands, step, staged_, prefetches);
+  ScoreStep score_step(const Tile& tile, const Run& run, Range heads, int slice, float* scores) {
+    const float* scales = run.operands == Operands::kShorts ? block_.integer_scales : block_.scales;
+    return {.keys = loader_.open(tile, run, heads),
+            .count = tile.count,
+            .queries = queries_ + (slice * loader_.keys(0).words() + run.first_word) * block_.stride,
+            .row_scales = scales + slice * block_.columns,
+            .scores = scores,
+            .stride = block_.stride,
+            .first = run.first == 0};
+  }
+
+  ValueStep value_step(const Tile& tile, const Run& run, Range heads, int slice, const float* weights,
+                       const Partial& partial) {
+    return {.values = loader_.open(tile, run, heads),
+            .count = tile.count,
+            .weights = weights,
+            .corrections = softmax_.corrections(slice),
+            .sums = partial.values(run.first / kRunWidth, slice * block_.stride),
+            .run_pitch = partial.run_pitch(),
+            .stride = block_.stride,
+            .rows = block_.real_rows};
+  }
+
+  // Calls visit(run, heads, their first slice, sweep), with all the heads at once wherever the loader can open them.
+  template <class Visit>
+  ATTNKIT_INLINE void for_each_sweep(const Runs& runs, Visit visit) const {
+    for (const Run& run : runs) {
+      const narrow::Sweep sweep{.heads = run.direct ? heads_.size() : 1,
+                                .slices_per_head = block_.slices_per_head,
+                                .keys = sweep_keys_,
+                                .query_pitch = loader_.keys(0).words() * narrow::kRows};
+      for (int head = heads_.begin; head < heads_.end; head += sweep.heads) {
+        visit(run, Range{head, head + sweep.heads}, (head - heads_.begin) * block_.slices_per_head, sweep);
       }
     }
   }
 
-  void weigh(const Tile& tile, int slice, const Partial& partial, Prefetches& prefetches) {
-    constexpr Operands kBest = kHasPairDot ? Operands::kPairs : Operands::kFloats;
-    if (pairs_) {
-      softmax_.make_weights<kBest>(tile, slice, scores_);
-    } else {
-      softmax_.make_weights<Operands::kFloats>(tile, slice, scores_);
+  void consume_narrow(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+    const auto scores = [&](int slice) { return scores_ + slice * narrow::kScorePitch; };
+    for_each_sweep(loader_.narrow_keys(tile.stream), [&](const Run& run, Range heads, int slice, narrow::Sweep sweep) {
+      narrow::score(run.operands, score_step(tile, run, heads, slice, scores(slice)), sweep, prefetches);
+    });
+    for (int slice = 0; slice < block_.slices; ++slice) {
+      for (int i = 0; i < 4; ++i) prefetches.issue<4, Level::kFirst>();  // memory need not rest meanwhile
+      softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice));
     }
-    for (const Run& run : loader_.values(tile.stream)) {
-      const ValueStep step{.values = loader_.open(tile, run, block_.kv_head(slice)),
-                           .count = tile.count,
-                           .weights = scores_,
-                           .corrections = softmax_.corrections(),
-                           .sums = partial.values(run.first / kRunWidth, slice * block_.stride),
-                           .stride = block_.stride,
-                           .rows = block_.real_rows};
-      if (block_.is_narrow) {
-        narrow::weigh(step, prefetches);
-      } else if (pairs_) {
-        wide::weigh<kBest>(step, staged_, prefetches);
-      } else {
-        wide::weigh<Operands::kFloats>(step, staged_, prefetches);
+    for_each_sweep(
+        loader_.narrow_values(tile.stream), [&](const Run& run, Range heads, int slice, narrow::Sweep sweep) {
+          narrow::weigh(value_step(tile, run, heads, slice, scores(slice), partial), sweep, staged_, prefetches);
+        });
+  }
+
+  // A wide slice is all the rows of a head.
+  void consume_wide(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+    for (int slice = 0; slice < block_.slices; ++slice) {
+      const Range head{heads_.begin + slice, heads_.begin + slice + 1};
+      for (const Run& run : loader_.wide_keys(tile.stream)) {
+        wide::score(run, score_step(tile, run, head, slice, scores_), staged_, prefetches);
       }
+      const auto weigh = [&]<Operands kOperands>() {
+        softmax_.make_weights<kOperands>(tile, slice, scores_);
+        for (const Run& run : loader_.values(tile.stream)) {
+          wide::weigh<kOperands>(value_step(tile, run, head, slice, scores_, partial), staged_, prefetches);
+        }
+      };
+      pairs_ ? weigh.operator()<kBestOperands>() : weigh.operator()<Operands::kFloats>();
     }
   }
 
@@ -181,14 +218,14 @@ class Worker {
   Range heads_;
   bool pairs_ = false;  // whether weights and values are multiplied as bfloat16
   int tile_size_ = 0;
-  int fetch_size_ = 0;
+  int sweep_keys_ = 0;
+  int64_t lead_ = kWholeTile;
   int segments_ = 0;
   int64_t second_stream_ = 0;
 
   Tile fetched_[2];
-  Tile half_;
-  LineList lines_;
-  alignas(kCacheLine) float staged_[kMaxTile * kRunWidth];
+  SpanQueue spans_;
+  alignas(kCacheLine) float staged_[kBlockRows * kMaxWidth];  // operands of wide products, or sums of narrow ones
   alignas(kCacheLine) float scores_[kMaxTile * kBlockRows];
   alignas(kCacheLine) float queries_[kMaxWidth * kBlockRows];
 };

@@ -1,6 +1,7 @@
 // The indexer is bound by arithmetic: a key's 256 bytes meet 64 heads. So heads lie along the lanes, packed once, and
-// keys are staged a tile at a time and broadcast a step at a time. A step is a channel, or a pair of bfloat16 channels
-// where the set has a dot product for them. Lanes are only summed once per key, after the rectifier and the weights.
+// keys are broadcast a step at a time. A step is a channel, or a pair of bfloat16 channels where the set has a dot
+// product for them. Keys that the cache holds in another form are staged a tile at a time. Lanes are only summed once
+// per key, after the rectifier and the weights.
 #include "cpu/index.h"
 
 #include "cpu/isa/rows.h"
@@ -8,17 +9,28 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
-// A block of dot products fills three quarters of the registers. A wide one, with more heads and fewer keys, needs the
-// fewest loads; a narrow one takes the heads that are left.
-constexpr int kBlockSums = kRegisters * 3 / 4;
+// A block of dot products is some keys by some vectors of heads. A wide one fills three quarters of the registers, and
+// a narrow one takes the heads that are left.
+constexpr int kBlockKeys = 6;
 constexpr int kNarrow = 2;
 constexpr int kWide = kRegisters == 32 ? 4 : kNarrow;
-constexpr int kStepsPerPrefetch = 4;
-static_assert(kIndexTile % (kBlockSums / kNarrow) == 0 && kIndexTile % kLanes == 0);
+constexpr int kStepsPerPrefetch = 8;
+static_assert(kIndexTile % kBlockKeys == 0 && kIndexTile % kLanes == 0);
 static_assert(kIndexHeadBlock % (kNarrow * kLanes) == 0);
 static_assert(kIndexChannelBlock % kLanes == 0 && kIndexChannelBlock % (2 * kStepsPerPrefetch) == 0);
 
 // ---- Selection
+
+// rank_of, in vectors.
+ATTNKIT_INLINE Words ranks_of(Floats scores) {
+  const auto magnitude = bits_as<Words>(abs(scores));
+  return scores != scores ? Words{} : 0x80000000 + (bits_as<Ints>(scores) < 0 ? -magnitude : magnitude);
+}
+
+ATTNKIT_INLINE void append_where(Shortlist& list, Words ranks, Words positions, Ints mask) {
+  store_where(list.positions + list.count, positions, mask);
+  list.count += store_where(list.ranks + list.count, ranks, mask);
+}
 
 int count_at_least(const Shortlist& list, uint32_t rank) {
   Ints counts{};
@@ -33,14 +45,16 @@ uint32_t prune(Shortlist& list, int keep) {
   uint32_t last = 0;
   for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) last |= count_at_least(list, last | bit) >= keep ? bit : 0;
   int ties = keep - count_at_least(list, last + 1);
-  int kept = 0;
-  for (int i = 0, count = list.count; i < count; ++i) {
-    const uint32_t rank = list.ranks[i];
-    list.ranks[kept] = rank;
-    list.positions[kept] = list.positions[i];
-    kept += rank == last ? ties-- > 0 : rank > last;
+  const int count = list.count;
+  list.count = 0;
+  for (int i = 0; i < count; i += kLanes) {
+    const auto ranks = load_as<Words>(list.ranks + i);
+    Ints stays = ranks > last;
+    for (int lane = 0; any(ranks == last) && lane < kLanes; ++lane) {
+      if (ranks[lane] == last && ties-- > 0) stays[lane] = -1;
+    }
+    append_where(list, ranks, load_as<Words>(list.positions + i), stays & (lane_indices() < count - i));
   }
-  list.count = kept;
   return last;
 }
 
@@ -49,22 +63,30 @@ uint32_t prune(Shortlist& list, int keep) {
 // Where a tile's keys are. They are found a tile ahead, to be prefetched.
 struct Tile {
   Slot slots[kIndexTile];
+  const char* rows[kIndexTile];
   int count = 0;
   int prefetched = 0;
 
   void locate(const Stream& stream, const KeySpan& span, int first, int end) {
+    const RowPart& part = stream.keys.main;
+    const int64_t stride = part.codes.stride[1];
     count = clamp_to(end - first, 0, kIndexTile);
     prefetched = 0;
     for (int i = 0; i < count;) {
       Slot slot = stream.locate(span, first + i);
-      for (; i < count && slot.offset < stream.keys.page_size; ++slot.offset) slots[i++] = slot;
+      const char* row = part.row(slot, 0);
+      const int stop = min_of(count, i + min_of(stream.keys.page_size - slot.offset, kIndexTile));
+      for (; i < stop; ++i, ++slot.offset, row += stride) {
+        slots[i] = slot;
+        rows[i] = row;
+      }
     }
   }
 
   ATTNKIT_INLINE void prefetch_key(const RowPart& part) {
     if (prefetched == count) return;
-    const Slot slot = slots[prefetched++];
-    const char* row = part.row(slot, 0);
+    const Slot slot = slots[prefetched];
+    const char* row = rows[prefetched++];
     for (int byte = 0; byte < part.width * part.element_size; byte += 64) prefetch(row + byte);
     if (part.scales) prefetch(part.scales.at(slot.page, slot.offset));
   }
@@ -78,21 +100,34 @@ class Scorer {
         scratch_(scratch),
         channels_(round_up(problem.width, kIndexChannelBlock)),
         steps_(kPairs ? channels_ / 2 : channels_),
-        heads_(round_up(problem.heads, kNarrow * kLanes)) {
+        heads_(round_up(problem.heads, kNarrow * kLanes)),
+        adjacent_(part_.contiguous() && part_.width == channels_),
+        in_place_(adjacent_ && part_.codes.dtype == (kPairs ? DType::kBFloat16 : DType::kFloat32)) {
     pack_query(problem, query);
   }
 
   // Scores past the tile's count are arbitrary.
   void score(const Tile& tile, Tile& next, float* scores) const {
-    const int keys = round_up(tile.count, kBlockSums / kNarrow);
-    for (int key = 0; key < tile.count; ++key) scores[key] = stage_key(tile.slots[key], staged(key));
-    for (int key = tile.count; key < keys; ++key) memset(staged(key), 0, steps_ * sizeof(float));
-    Floats sums[kIndexTile] = {};
+    const float* keys[kIndexTile];
+    if (in_place_) {
+      memcpy(keys, tile.rows, sizeof(keys));
+      for (int key = 0; key < kIndexTile; key += kLanes) store(scores + key, splat(1.F));
+    } else {
+      with_type(part_.codes.dtype, [&]<DType kType>() {
+        for (int key = 0; key < tile.count; ++key) {
+          keys[key] = staged(key);
+          scores[key] = stage_key<kType>(tile.slots[key], tile.rows[key], staged(key));
+        }
+      });
+    }
+    for (int key = tile.count; key % kBlockKeys != 0; ++key) keys[key] = keys[0];
+    Floats sums[kIndexTile];
+    for (Floats& sum : sums) sum = pinned(Floats{});  // a call to memset would cost more
     for (int head = 0; head < heads_; head += kWide * kLanes) {
       const bool wide = block_heads(head) == kWide * kLanes;
-      for (int key = 0; key < keys; key += wide ? kBlockSums / kWide : kBlockSums / kNarrow) {
-        wide ? add_block<kWide>(head, staged(key), next, sums + key)
-             : add_block<kNarrow>(head, staged(key), next, sums + key);
+      for (int key = 0; key < tile.count; key += kBlockKeys) {
+        wide ? add_block<kWide>(head, keys + key, next, sums + key)
+             : add_block<kNarrow>(head, keys + key, next, sums + key);
       }
     }
     for (int key = 0; key < tile.count; key += kLanes) store(scores + key, sum_each(sums + key) * load(scores + key));
@@ -135,26 +170,22 @@ class Scorer {
 
   template <DType kType>
   ATTNKIT_INLINE void stage_adjacent(const char* row, float* to) const {
-    for (int c = 0; c < channels_; c += kLanes, row += kLanes * kSizeOf<kType>) {
-      if constexpr (!kPairs) {
-        store(to + c, load<kType>(row));
-      } else if constexpr (kType == DType::kBFloat16) {
-        memcpy(to + c / 2, row, kVectorBytes / 2);
-      } else {
-        store_uint16(to + c / 2, bits_as<Words>(load<kType>(row)) >> 16);
-      }
+    const int64_t channels = channels_;
+    int64_t c = 0;
+    for (; kPairs && kType == DType::kFloat8E4M3 && c + 2 * kLanes <= channels; c += 2 * kLanes, to += kLanes) {
+      store_as(to, load_float8_as_bfloat16(row + c));
+    }
+    for (; c < channels; c += kLanes, to += kPairs ? kLanes / 2 : kLanes) {
+      const Floats x = load<kType>(row + c * kSizeOf<kType>);
+      kPairs ? store_uint16(to, bits_as<Words>(x) >> 16) : store(to, x);
     }
   }
 
   // Stages a key's codes, and returns its scale. A sign cannot pass the rectifier, so it goes with the codes.
-  ATTNKIT_INLINE float stage_key(Slot slot, float* to) const {
+  template <DType kType>
+  ATTNKIT_INLINE float stage_key(Slot slot, const char* row, float* to) const {
     const float scale = part_.scale(slot, 0, 0);
-    const char* row = part_.row(slot, 0);
-    if (part_.contiguous() && part_.width == channels_ && scale >= 0) {
-      with_type(part_.codes.dtype, [&]<DType kType>() { stage_adjacent<kType>(row, to); });
-      return scale;
-    }
-    stage_any(slot, scale < 0 ? -1 : 1, to);
+    adjacent_&& scale >= 0 ? stage_adjacent<kType>(row, to) : stage_any(slot, scale < 0 ? -1 : 1, to);
     return fabsf(scale);
   }
 
@@ -168,34 +199,40 @@ class Scorer {
   }
 
   template <int kVectors>
-  __attribute__((noinline)) void add_block(int head, const float* keys, Tile& next, Floats* sums) const {
-    constexpr int kKeys = kBlockSums / kVectors;
-    Floats dots[kKeys][kVectors] = {};
+  [[gnu::noinline]] void add_block(int head, const float* const* rows, Tile& next, Floats* sums) const {
+    const float* keys[kBlockKeys];
+    ATTNKIT_UNROLL
+    for (int key = 0; key < kBlockKeys; ++key) keys[key] = rows[key];
+    Floats dots[kBlockKeys][kVectors] = {};
     const float* q = scratch_.q + int64_t{head} * steps_;
-    for (const float* end = keys + steps_; keys < end;) {
+    int64_t first = 0;
+    do {
       next.prefetch_key(part_);
-#pragma GCC unroll 4
-      for (int step = 0; step < kStepsPerPrefetch; ++step, ++keys, q += kVectors * kLanes) {
+      ATTNKIT_UNROLL
+      for (int step = 0; step < kStepsPerPrefetch; ++step, q += kVectors * kLanes) {
         Floats heads[kVectors];
         ATTNKIT_UNROLL
         for (int v = 0; v < kVectors; ++v) heads[v] = in_register(load(q + v * kLanes));
         ATTNKIT_UNROLL
-        for (int key = 0; key < kKeys; ++key) {
-          const Floats k = broadcast(keys + key * kStagedKeyPitch);
+        for (int key = 0; key < kBlockKeys; ++key) {
+          const Floats k = broadcast(keys[key] + first + step);
           ATTNKIT_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             dots[key][v] = kPairs ? dot_pairs(bits_as<Words>(heads[v]), bits_as<Words>(k), dots[key][v])
-                                  : multiply_add(heads[v], k, dots[key][v]);
+                                  : add_product(heads[v], k, dots[key][v]);
           }
         }
       }
-    }
+    } while ((first += kStepsPerPrefetch) < steps_);
+    const float* weights = scratch_.weights + head;
     ATTNKIT_UNROLL
-    for (int key = 0; key < kKeys; ++key) {
+    for (int key = 0; key < kBlockKeys; ++key) {
+      Floats sum = sums[key];
       ATTNKIT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        sums[key] = multiply_add(max(dots[key][v], Floats{}), load(scratch_.weights + head + v * kLanes), sums[key]);
+        sum = multiply_add(max(pinned(dots[key][v]), Floats{}), load(weights + v * kLanes), sum);
       }
+      sums[key] = sum;
     }
   }
 
@@ -204,6 +241,8 @@ class Scorer {
   int channels_;
   int steps_;
   int heads_;
+  bool adjacent_;  // whether a key can be loaded in whole vectors
+  bool in_place_;
 };
 
 template <bool kPairs>
@@ -214,20 +253,17 @@ void shortlist(const IndexProblem& problem, const IndexQuery& query, Range posit
   Tile tiles[2];
   tiles[0].locate(problem.keys, query.keys, positions.begin, positions.end);
   float scores[kIndexTile] = {};
-  int64_t to_beat = -1;
+  uint32_t least_rank = 0;
   for (int first = positions.begin, turn = 0; first < positions.end; first += kIndexTile, turn ^= 1) {
     const Tile& tile = tiles[turn];
     tiles[turn ^ 1].locate(problem.keys, query.keys, first + kIndexTile, positions.end);
     scorer.score(tile, tiles[turn ^ 1], scores);
-    if (list.count + kIndexTile > list.room) to_beat = prune(list, problem.topk);
-    int count = list.count;
-    for (int key = 0; key < tile.count; ++key) {
-      const uint32_t rank = rank_of(scores[key]);
-      list.ranks[count] = rank;
-      list.positions[count] = first + key;
-      count += rank > to_beat;
+    if (list.count + kIndexTile > list.room) least_rank = prune(list, problem.topk) + 1;
+    for (int key = 0; key < tile.count; key += kLanes) {
+      const Words ranks = ranks_of(load(scores + key));
+      const Ints enters = (ranks >= least_rank) & (lane_indices() < tile.count - key);
+      if (any(enters)) append_where(list, ranks, bits_as<Words>(lane_indices() + first + key), enters);
     }
-    list.count = count;
   }
   if (list.count > problem.topk) prune(list, problem.topk);
 }

@@ -1,15 +1,14 @@
-// A matrix's rows lie along the vector lanes and a token's columns are broadcast, so no sum crosses lanes, and one
-// token runs as well as many. Tiled weights are read where they lie. Any other layout is first turned into tiles, a
+// A matrix's rows lie along the vector lanes and a token's columns are broadcast, so no sum crosses lanes.
+// Tiled weights are read where they lie. Any other layout is first turned into tiles, a
 // chunk at a time, in the first-level cache. Meanwhile the next chunk is prefetched at an even pace.
 #include "cpu/kernels/projection.h"
 
-#include <type_traits>
+#include "cpu/kernels/projection/one_token.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
 constexpr int kTileTokens = 6;
-constexpr int kLineBytes = 64;
 
 // Rows and columns of one head's matrix.
 struct Chunk {
@@ -41,20 +40,15 @@ class Prefetcher {
   }
 
   // Work is counted in products of one token with one step of one row.
-  void spread_over(int work) { rate_ = ceil_div(lines_ << kFractionBits, work); }
+  void spread_over(int work) { rate_ = ceil_div(segments_ * ceil_div(bytes_, kLineBytes) << kFractionBits, work); }
 
   ATTNKIT_INLINE void advance(int work) {
-    due_ += work * rate_;
-    const int count = min_of(due_ >> kFractionBits, lines_);
-    due_ -= count << kFractionBits;
-    lines_ -= count;
-    for (int i = 0; i < count; ++i) {
-      prefetch(start_ + at_);
-      at_ += inner_step_;
-      if (at_ == inner_end_) {
-        at_ = 0;
-        start_ += outer_step_;
-      }
+    for (due_ += work * rate_; due_ >= 1 << kFractionBits; due_ -= 1 << kFractionBits) {
+      prefetch<Level::kFirst>(start_ + at_);
+      if ((at_ += kLineBytes) < bytes_) continue;
+      at_ = 0;
+      start_ += stride_;
+      if (--segments_ == 0) due_ = rate_ = 0;
     }
   }
 
@@ -62,14 +56,9 @@ class Prefetcher {
   static constexpr int kFractionBits = 20;
 
   void cover(int segments, int64_t stride, int64_t bytes) {
-    const auto skew = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start_) % kLineBytes);
-    const int64_t segment_lines = ceil_div(bytes + skew, kLineBytes);
-    // Long segments advance together: the processor's own prefetcher then follows each, which adds to the bandwidth.
-    const bool together = segment_lines >= 16;
-    inner_step_ = together ? stride : kLineBytes;
-    outer_step_ = together ? kLineBytes : stride;
-    inner_end_ = inner_step_ * (together ? segments : segment_lines);
-    lines_ = static_cast<int>(segments * segment_lines);
+    segments_ = segments;
+    stride_ = stride;
+    bytes_ = static_cast<int>(bytes + static_cast<int64_t>(reinterpret_cast<uintptr_t>(start_) % kLineBytes));
   }
 
   void cover(const Axis& across, int lines, const Axis& along, int length) {
@@ -80,58 +69,19 @@ class Prefetcher {
   }
 
   const char* start_ = nullptr;
-  int64_t at_ = 0;
-  int64_t inner_step_ = 0;
-  int64_t inner_end_ = 0;
-  int64_t outer_step_ = 0;
-  int lines_ = 0;
+  int64_t stride_ = 0;
+  int at_ = 0;
+  int bytes_ = 0;
+  int segments_ = 0;
   int rate_ = 0;
   int due_ = 0;
 };
 
 // ---- The inner loop
 
-template <DType kType>
-struct Dot {
-  static constexpr bool kInteger = kType == DType::kInt8;
-  static constexpr bool kPairs = kType == DType::kBFloat16;
-  static constexpr int kLaneBytes = tile_columns(kType) * size_of(kType);
-  // Without an instruction for a whole lane, a step takes its even columns and then its odd ones.
-  static constexpr int kParts = (kInteger && !kHasByteDot) || (kPairs && !kHasPairDot) ? 2 : 1;
-  using Sums = std::conditional_t<kInteger, Ints, Floats>;
-
-  static ATTNKIT_INLINE Words weights(const char* from, int part) {
-    if constexpr (!kInteger && !kPairs) return bits_as<Words>(load<kType>(from));
-    const auto lanes = load_as<Words>(from);
-    // dot_bytes takes one side unsigned, which adds 128 times the token's codes to each sum.
-    if constexpr (kParts == 1) return kInteger ? lanes ^ 0x80808080 : lanes;
-    if constexpr (kPairs) return bits_as<Words>(part == 0 ? low_halves(lanes) : high_halves(lanes));
-    return bits_as<Words>(bits_as<Shorts>(part == 0 ? lanes << 8 : lanes) >> 8);
-  }
-
-  static ATTNKIT_INLINE Sums add(Words weight, Words token, Sums sums) {
-    if constexpr (kInteger) {
-      return kParts == 1 ? dot_bytes(weight, token, sums) : dot_shorts(weight, token, sums);
-    } else if constexpr (kPairs && kParts == 1) {
-      return dot_pairs(weight, token, sums);
-    } else {
-      return multiply_add(bits_as<Floats>(weight), bits_as<Floats>(token), sums);
-    }
-  }
-};
-
 // Enough sums to hide their latency, within the registers.
 constexpr int vectors_for(int tokens) {
   return min_of(kPanelRows / kLanes, tokens == 1 ? 8 : tokens == 2 || kRegisters == 32 ? 4 : 2);
-}
-
-// Keeps a sum's steps in the order written. Left alone, GCC regroups them, and then runs out of registers.
-template <class Vector>
-ATTNKIT_INLINE Vector pinned(Vector x) {
-#ifdef __x86_64__
-  asm volatile("" : "+v"(x));
-#endif
-  return x;
 }
 
 constexpr int kStepsPerPrefetch = 4;
@@ -441,16 +391,26 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
   for (float& scale : scales) scale = 1;
 
   const int first_row = matrix.tiled ? row_begin / kTileRows * kTileRows : row_begin;
-  Prefetcher first(matrix, head, chunk_at(first_row, 0));
-  first.spread_over(1);
-  first.advance(1);
-  for (int row = first_row; row < row_end; row += kPanelRows) {
+  const bool streams_tiles = tokens == 1 && one_token::takes_tiles(matrix);
+  const bool streams_columns = tokens == 1 && one_token::takes_columns(matrix, row_end - row_begin);
+  if (streams_columns) {
+    one_token::multiply_columns(matrix, head, row_begin, row_end - row_begin, operands.row(0), scratch.panel);
+  } else if (!streams_tiles) {
+    Prefetcher first(matrix, head, chunk_at(first_row, 0));
+    first.spread_over(1);
+    first.advance(1);
+  }
+  const auto multiply_panel = [&](int row) {
     for (int column = 0; column < matrix.columns; column += chunk_columns) {
       const Chunk chunk = chunk_at(row, column);
       const int steps = ceil_div(chunk.columns, group);
       const bool last = column + chunk_columns >= matrix.columns;
       Prefetcher next(matrix, head, last ? chunk_at(row + kPanelRows, 0) : chunk_at(row, column + chunk_columns));
       next.spread_over(kPanelRows * round_up(steps, kLanes) * (tokens + (in_place ? 0 : kTilingWork)));
+      for (int t = 0; last && t < tokens; ++t) {
+        const char* to = results.data + t * results.token_stride + (row - row_begin) * results.row_stride;
+        for (int r = 0; r < chunk.rows; r += kLineBytes / 2) prefetch(to + r * results.row_stride);
+      }
       if (matrix.dtype == DType::kFloat8E4M3 && column % (1 << kScaleBlockShift) == 0) {
         for (int r = 0; r < chunk.rows; ++r) scales[r] = *linear.scale_at(row + r, column);
       }
@@ -461,10 +421,20 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
                       scratch.sums, column == 0, scales},
                      tokens, next);
     }
+  };
+  for (int row = first_row; row < row_end; row += kPanelRows) {
+    const int rows = min_of(kPanelRows, row_end - row);
+    if (streams_tiles) {
+      one_token::multiply_tiles(matrix, head, row, rows, operands.row(0), scratch.sums[0]);
+    } else if (streams_columns) {
+      memcpy(scratch.sums[0], scratch.panel + (row - row_begin), sizeof(scratch.sums[0]));
+    } else {
+      multiply_panel(row);
+    }
     const int skip = max_of(row_begin - row, 0);
     Results panel = results;
     panel.data += (row + skip - row_begin) * results.row_stride;
-    finish_panel(linear, row, skip, min_of(kPanelRows, row_end - row), operands, tokens, panel, scratch);
+    finish_panel(linear, row, skip, rows, operands, tokens, panel, scratch);
   }
 }
 

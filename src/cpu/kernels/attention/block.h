@@ -35,7 +35,6 @@ struct BlockRows {
   alignas(kCacheLine) int ends[2][kMaxColumns];
 
   ATTNKIT_INLINE int padded_rows() const { return slices * stride; }
-  ATTNKIT_INLINE int kv_head(int slice) const { return spans[0].kv_head + slice / slices_per_head; }
   ATTNKIT_INLINE int keys_per_vector() const { return is_narrow ? narrow::kKeysPerVector : 1; }
 
   void set(const AttentionProblem& problem, const Block& block) {
@@ -75,27 +74,25 @@ struct BlockRows {
     }
   }
 
-  // Fills `packed` with [slice][channel][row]. Within a run the layout is that of the slice's product.
+  // Fills `packed` with [slice][run], each in the layout of the slice's product.
   void pack_queries(const AttentionProblem& problem, const Runs& runs, float* packed) const {
     alignas(kCacheLine) float words[kLanes][kRunWidth];
     const int at_once = is_narrow ? narrow::kRows : kLanes;
     for (int first = 0; first < padded_rows(); first += at_once) {
-      float* slice = packed + first / stride * stride * runs.count * kRunWidth + first % stride;
+      float* slice = packed + first / stride * stride * runs.words();
       for (const Run& run : runs) {
         for (int i = 0; i < at_once; ++i) load_query(problem, rows[first + i], run, words[i]);
         const int per_word = run.operands == Operands::kFloats ? 1 : 2;
-        float* to = slice + run.first * stride;
         for (int word = 0; word * per_word < round_up(run.width, kTwin); word += kLanes) {
+          float* to = slice + (run.first_word + word) * stride;
           if (is_narrow) {
-            for (int i = 0; i < at_once; ++i) store(to + word * per_word * stride + i * kLanes, load(words[i] + word));
+            for (int i = 0; i < at_once; ++i) store(to + i * kLanes, load(words[i] + word));
             continue;
           }
           Floats square[kLanes];
           ATTNKIT_UNROLL
           for (int i = 0; i < kLanes; ++i) square[i] = load(words[i] + word);
-          transpose(square);
-          ATTNKIT_UNROLL
-          for (int i = 0; i < kLanes; ++i) store(to + (word + i) * stride, square[i]);
+          wide::pack_queries(square, first % stride, stride, to);
         }
       }
     }
@@ -162,6 +159,7 @@ struct BlockRows {
     }
     if (plain < run.width)
       load_from(problem.q_rope, run.first + plain - problem.q_width, run.width - plain, to + plain);
+    if (run.folded) apply_folded_scales(problem.streams[0], run, row.head / problem.group(), to);
     for (int c = 0; operands == Operands::kFloats && run.split && c < kRunWidth; c += kTwin) split_twin(to + c);
     for (int c = 0; operands != Operands::kFloats && c < kRunWidth; c += kLanes) {
       const Floats x = load(to + c);

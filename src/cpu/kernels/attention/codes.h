@@ -9,20 +9,25 @@ constexpr int kTwin = 2 * kLanes;
 
 enum class Scales : uint8_t { kNone, kPerKey, kPerChannel };
 
-// Channel c of key k is its code times key_scales[k], or else times channel_scales[c] plus channel_biases[c].
+constexpr int kMaxBlockHeads = kBlockRows / padded_rows(1);
+
+// A run of a tile, for one or more KV heads, which count from 0 here. Channel c of key k is its code times
+// key_scales[head][k], or else plus an offset and times a scale, both at head * channel_pitch() + c.
 struct Codes {
   const char* const* rows;
-  int64_t head_offset;
+  int64_t head_offset;  // of the first head
+  int64_t head_stride;
   const int64_t* vector_offsets;
   int vectors;
   DType type;
   Scales scales;
   bool adjacent;  // each twin is whole, and in one piece; always so for one-byte codes
   bool split;     // see Run
-  alignas(kCacheLine) float key_scales[kMaxTile + kLanes];
-  alignas(kCacheLine) float channel_scales[kMaxWidth];
-  alignas(kCacheLine) float channel_biases[kMaxWidth];
+  alignas(kCacheLine) float key_scales[kMaxBlockHeads][kMaxTile + kLanes];
+  alignas(kCacheLine) float channel_scales[kBlockChannels];
+  alignas(kCacheLine) float channel_offsets[kBlockChannels];
 
+  ATTNKIT_INLINE int channel_pitch() const { return vectors * kLanes; }
   ATTNKIT_INLINE int twins() const { return (vectors + 1) / 2; }
 };
 
@@ -31,7 +36,7 @@ struct Place {
   int64_t first;
   int64_t second;
   const float* scales;
-  const float* biases;
+  const float* offsets;
 };
 
 template <DType kCodeType, Scales kCodeScales, bool kAdjacent = kSizeOf<kCodeType> == 1, bool kIsSplit = false>
@@ -42,12 +47,13 @@ struct Reader {
   static constexpr int kTwinBytes = kTwin * kSizeOf<kType>;
 
   // An odd last vector is read twice. Queries are 0 there, and no result is taken from there.
-  ATTNKIT_INLINE static Place place(const Codes& codes, int64_t twin) {
-    const int64_t first = codes.head_offset + codes.vector_offsets[2 * twin];
-    const int64_t second =
-        kAdjacent ? first + kTwinBytes / 2
-                  : codes.head_offset + codes.vector_offsets[min_of<int64_t>(2 * twin + 1, codes.vectors - 1)];
-    return {first, second, codes.channel_scales + twin * kTwin, codes.channel_biases + twin * kTwin};
+  ATTNKIT_INLINE static Place place(const Codes& codes, int64_t twin, int64_t head = 0) {
+    const int64_t row = codes.head_offset + head * codes.head_stride;
+    const int64_t first = row + codes.vector_offsets[2 * twin];
+    const int64_t second = kAdjacent ? first + kTwinBytes / 2
+                                     : row + codes.vector_offsets[min_of<int64_t>(2 * twin + 1, codes.vectors - 1)];
+    const int64_t channel = head * codes.channel_pitch() + twin * kTwin;
+    return {first, second, codes.channel_scales + channel, codes.channel_offsets + channel};
   }
 
   // With the scales of channels, but not those of keys.
@@ -62,15 +68,18 @@ struct Reader {
       twin = {load<kType>(row + at.first), load<kType>(row + at.second)};
     }
     for (int i = 0; kScales == Scales::kPerChannel && i < 2; ++i) {
-      twin.half[i] = multiply_add(twin.half[i], load(at.scales + i * kLanes), load(at.biases + i * kLanes));
+      // Not one multiply-add: a code that cancels its offset must give exactly 0.
+      twin.half[i] = (twin.half[i] + load(at.offsets + i * kLanes)) * load(at.scales + i * kLanes);
     }
     return twin;
   }
 
-  // The same numbers as bfloat16, in the order of their channels. It holds them exactly, unless channels have scales.
+  // The codes as bfloat16, which holds them exactly, in the order of their channels.
   ATTNKIT_INLINE static Words pairs(const char* row, const Place& at) {
     if constexpr (kType == DType::kBFloat16) {
       return kAdjacent ? load_as<Words>(row + at.first) : load_halves(row + at.first, row + at.second);
+    } else if constexpr (kType == DType::kFloat8E4M3) {
+      return load_float8_as_bfloat16(row + at.first);
     } else {
       const Twin twin = floats(row, at);
       return round_to_bfloat16(twin.half[0], twin.half[1]);
@@ -80,6 +89,11 @@ struct Reader {
 
 // What makes up for load_small_float8, as part of the scales.
 ATTNKIT_INLINE float code_unit(DType type) { return type == DType::kFloat8E4M3 ? kSmallFloat8Scale : 1; }
+
+// from_exponent_byte, in vectors.
+ATTNKIT_INLINE Floats powers_of_two(Words bytes) {
+  return bits_as<Floats>((bytes == 0) | (bytes == 255) ? bytes << 23 | 0x400000 : bytes << 23);
+}
 
 // Calls visit(reader) with the Reader for these codes.
 template <class Visitor>
@@ -100,10 +114,6 @@ ATTNKIT_INLINE void with_reader(const Codes& codes, Visitor visit) {
 
 // Between the order of channels and the split order.
 namespace order {
-template <int kParity>
-constexpr int alternate(int lane) {
-  return 2 * lane + kParity;
-}
 template <int kHalf>
 constexpr int interleave(int lane) {
   return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
@@ -113,8 +123,8 @@ constexpr int interleave(int lane) {
 ATTNKIT_INLINE void split_twin(float* twin) {
   const Floats low = load(twin);
   const Floats high = load(twin + kLanes);
-  store(twin, shuffle<order::alternate<0>>(low, high));
-  store(twin + kLanes, shuffle<order::alternate<1>>(low, high));
+  store(twin, shuffle<lanes::alternate<1, kLanes, 0>>(low, high));
+  store(twin + kLanes, shuffle<lanes::alternate<1, kLanes, 1>>(low, high));
 }
 
 ATTNKIT_INLINE void unsplit_twin(float* twin) {

@@ -15,6 +15,9 @@ enum class Operands : uint8_t {
   kShorts,  // two int16
 };
 
+// A wide product reads this many adjacent words of a key at each turn.
+constexpr int kTurnWords = max_of(kLanes / 2, 4);
+
 struct Run {
   int first = 0;
   int width = 0;
@@ -27,7 +30,15 @@ struct Run {
   Part part = kMain;
   int part_first = 0;
   Scales scales = Scales::kNone;
-  Operands operands = Operands::kFloats;  // keys only
+  // Scales of channels that hold for every key are left out of the products. They go into the queries or the results.
+  bool folded = false;
+
+  // Keys only.
+  Operands operands = Operands::kFloats;
+  bool in_place = false;  // the cache holds the operands themselves, so a wide product needs no copy
+  int first_word = 0;     // of a row of packed queries
+
+  ATTNKIT_INLINE int words() const { return round_up(width, kRunWidth) / (operands == Operands::kFloats ? 1 : 2); }
 };
 
 struct Runs {
@@ -36,7 +47,17 @@ struct Runs {
 
   ATTNKIT_INLINE const Run* begin() const { return runs; }
   ATTNKIT_INLINE const Run* end() const { return runs + count; }
+  // Of a row of packed queries.
+  ATTNKIT_INLINE int words() const { return runs[count - 1].first_word + runs[count - 1].words(); }
 };
+
+// Multiplies a run of one row by the scales that its products leave out.
+inline void apply_folded_scales(const Stream& stream, const Run& run, int head, float* row) {
+  const View& stored = part_of(stream, run.part).scales;
+  alignas(kCacheLine) float scales[kRunWidth];
+  load_floats(stored.at(0, 0, head, run.part_first), DType::kFloat32, stored.stride[3], run.width, scales);
+  for (int c = 0; c < run.width; c += kLanes) store(row + c, load(row + c) * load(scales + c));
+}
 
 class Loader {
  public:
@@ -50,13 +71,25 @@ class Loader {
         for (int v = 0; v < stored.width / kLanes; ++v) offsets_[i][part][v] = stored.channel_offset(v * kLanes);
       }
     }
-    for (int run = 0; run < keys_[0].count; ++run) {
-      const Operands operands = choose_operands(run);
-      for (Runs& runs : keys_) runs.runs[run].operands = operands;
+    for (int index = 0, word = 0; index < keys_[0].count; ++index) {
+      const Operands operands = choose_operands(index);
+      for (int i = 0; i < problem.stream_count; ++i) {
+        Run& run = keys_[i].runs[index];
+        const RowPart& part = part_of(problem.streams[i], run.part);
+        run.operands = operands;
+        run.in_place = operands == Operands::kPairs && part.codes.dtype == DType::kBFloat16 &&
+                       in_vectors(part, run, 2 * kTurnWords);
+        run.first_word = word;
+      }
+      word += keys_[0].runs[index].words();
     }
     choose_order(keys_);
     choose_order(values_);
-    for (int i = 0; i < problem.stream_count; ++i) long_keys_[i] = join(problem.streams[i], keys_[i]);
+    for (int i = 0; i < problem.stream_count; ++i) {
+      narrow_keys_[i] = join(problem.streams[i], keys_[i], &Run::direct);
+      narrow_values_[i] = join(problem.streams[i], values_[i], &Run::direct);
+      wide_keys_[i] = join(problem.streams[i], keys_[i], &Run::in_place);
+    }
     for (int key = 0; key < kMaxTile; ++key) decoded_rows_[key] = reinterpret_cast<const char*>(decoded_[key]);
     for (int v = 0; v < kRunWidth / kLanes; ++v) decoded_offsets_[v] = int64_t{v} * kVectorBytes;
   }
@@ -64,28 +97,36 @@ class Loader {
   // Run i is the same channels, with the same operands and order, in both streams.
   const Runs& keys(int stream) const { return keys_[stream]; }
   const Runs& values(int stream) const { return values_[stream]; }
-  // The keys again, in runs as long as their format allows.
-  const Runs& long_keys(int stream) const { return long_keys_[stream]; }
+  // The same, joined as far as the format and the product allow.
+  const Runs& narrow_keys(int stream) const { return narrow_keys_[stream]; }
+  const Runs& narrow_values(int stream) const { return narrow_values_[stream]; }
+  const Runs& wide_keys(int stream) const { return wide_keys_[stream]; }
 
-  // Valid until the next call.
-  const Codes& open(const Tile& tile, const Run& run, int head) {
-    if (!run.direct) return decode(tile, run, head);
+  // Valid until the next call. A run that is not direct opens for one head only.
+  const Codes& open(const Tile& tile, const Run& run, Range heads) {
+    if (!run.direct) return decode(tile, run, heads.begin);
     const RowPart& part = part_of(problem_.streams[tile.stream], run.part);
     codes_.rows = tile.rows[run.part];
-    codes_.head_offset = head * part.codes.stride[2];
+    codes_.head_offset = heads.begin * part.codes.stride[2];
+    codes_.head_stride = part.codes.stride[2];
     codes_.vector_offsets = offsets_[tile.stream][run.part] + run.part_first / kLanes;
     codes_.type = part.codes.dtype;
     codes_.vectors = run.width / kLanes;
     codes_.adjacent = run.adjacent;
     codes_.split = run.split;
     codes_.scales = run.scales;
-    if (run.scales == Scales::kPerKey) find_key_scales(tile, part, head, run.part_first);
-    if (run.scales == Scales::kPerChannel) find_channel_scales(part, head, run);
+    for (int i = 0; run.scales != Scales::kNone && i < heads.size(); ++i) {
+      if (run.scales == Scales::kPerKey) {
+        find_key_scales(tile, part, heads.begin + i, run, codes_.key_scales[i]);
+      } else {
+        find_channel_scales(part, heads.begin + i, run, i * codes_.channel_pitch());
+      }
+    }
     return codes_;
   }
 
  private:
-  static Runs cut(const Stream& stream, int width, bool own_values) {
+  Runs cut(const Stream& stream, int width, bool own_values) const {
     Runs runs;
     for (int first = 0; first < width; first += kRunWidth) {
       Run& run = runs.runs[runs.count++];
@@ -94,12 +135,12 @@ class Loader {
       run.part = own_values ? kValues : first < stream.keys.main.width ? kMain : kRope;
       run.part_first = run.part == kRope ? first - stream.keys.main.width : first;
       const RowPart& part = part_of(stream, run.part);
-      if (part.scaling != Scaling::kNone) {
-        run.scales = part.offsets || part.group_shift == 0 ? Scales::kPerChannel : Scales::kPerKey;
-      }
       run.adjacent = in_vectors(part, run, kTwin);
       run.direct = run.part_first + run.width <= part.width &&
                    (part.element_size == 1 ? run.adjacent : in_vectors(part, run, kLanes));
+      if (part.scaling == Scaling::kNone) continue;
+      run.folded = run.direct && part.group_shift == 0 && !part.offsets && problem_.stream_count == 1;
+      run.scales = part.scaled_by_channel() && !run.folded ? Scales::kPerChannel : Scales::kPerKey;
     }
     return runs;
   }
@@ -114,7 +155,7 @@ class Loader {
     const bool int8_queries = problem_.q.dtype == DType::kInt8 && channels.first < problem_.q_width;
     for (int i = 0; i < problem_.stream_count; ++i) {
       const Run& run = keys_[i].runs[index];
-      if (!run.direct || run.scales == Scales::kPerChannel) return Operands::kFloats;
+      if (!run.direct || run.folded || run.scales == Scales::kPerChannel) return Operands::kFloats;
     }
     if (int8_queries) return Operands::kShorts;
     return kHasPairDot && problem_.compute_type == DType::kBFloat16 ? Operands::kPairs : Operands::kFloats;
@@ -131,14 +172,15 @@ class Loader {
     }
   }
 
-  static Runs join(const Stream& stream, const Runs& runs) {
+  static Runs join(const Stream& stream, const Runs& runs, bool Run::*joins) {
     Runs joined;
     for (const Run& run : runs) {
       Run& last = joined.runs[max_of(joined.count - 1, 0)];
       const int shift = part_of(stream, run.part).group_shift;
-      const bool one_scale = run.scales != Scales::kPerKey || last.part_first >> shift == run.part_first >> shift;
+      const bool one_scale =
+          run.scales != Scales::kPerKey || run.folded || last.part_first >> shift == run.part_first >> shift;
       const bool alike = last.operands == run.operands && last.split == run.split;
-      if (last.direct && run.direct && last.part == run.part && alike && one_scale) {
+      if (last.*joins && run.*joins && last.part == run.part && alike && one_scale) {
         last.adjacent = last.adjacent && run.adjacent;
         last.width += run.width;
       } else {
@@ -148,21 +190,29 @@ class Loader {
     return joined;
   }
 
-  void find_key_scales(const Tile& tile, const RowPart& part, int head, int channel) {
+  static void find_key_scales(const Tile& tile, const RowPart& part, int head, const Run& run, float* scales) {
     const int keys = tile.padded_count();
-    const float unit = code_unit(part.codes.dtype);
+    const float unit = run.operands == Operands::kPairs ? 1 : code_unit(part.codes.dtype);
     if (!scales_by_slot(part)) {
-      const Floats scale = splat(unit * part.scale({0, 0}, head, channel));
-      for (int key = 0; key < keys; key += kLanes) store(codes_.key_scales + key, scale);
+      const Floats scale = splat(run.folded ? unit : unit * part.scale({0, 0}, head, run.part_first));
+      for (int key = 0; key < keys; key += kLanes) store(scales + key, scale);
       return;
     }
-    const RowPart local = part;  // a copy cannot alias the stores, so its fields stay in registers
-    for (int key = 0; key < keys; ++key) codes_.key_scales[key] = unit * local.scale(tile.slots[key], head, channel);
+    const char* const* rows = tile.scale_rows[run.part];
+    const int64_t offset = head * part.scales.stride[2] + (run.part_first >> part.group_shift) * part.scales.stride[3];
+    if (part.scales.dtype == DType::kUInt8) {
+      alignas(kCacheLine) uint32_t exponents[kMaxTile] = {};
+      for (int key = 0; key < keys; ++key) exponents[key] = load_as<uint8_t>(rows[key] + offset);
+      for (int key = 0; key < keys; key += kLanes)
+        store(scales + key, unit * powers_of_two(load_as<Words>(exponents + key)));
+    } else {
+      for (int key = 0; key < keys; ++key) scales[key] = unit * load_as<float>(rows[key] + offset);
+    }
   }
 
-  void find_channel_scales(const RowPart& part, int head, const Run& run) {
-    float* scales = codes_.channel_scales;
-    float* biases = codes_.channel_biases;
+  void find_channel_scales(const RowPart& part, int head, const Run& run, int at) {
+    float* scales = codes_.channel_scales + at;
+    float* offsets = codes_.channel_offsets + at;
     if (part.group_shift == 0) {
       load_floats(part.scales.at(0, 0, head, run.part_first), DType::kFloat32, part.scales.stride[3], run.width,
                   scales);
@@ -170,10 +220,11 @@ class Loader {
       for (int c = 0; c < run.width; c += kLanes) store(scales + c, splat(part.scale({0, 0}, head, 0)));
     }
     if (part.offsets) {
-      load_floats(part.offsets.at(head, run.part_first), part.offsets.dtype, part.offsets.stride[1], run.width, biases);
+      load_floats(part.offsets.at(head, run.part_first), part.offsets.dtype, part.offsets.stride[1], run.width,
+                  offsets);
     }
     for (int c = 0; c < run.width; c += kLanes) {
-      store(biases + c, part.offsets ? load(biases + c) * load(scales + c) : Floats{});
+      store(offsets + c, part.offsets ? load(offsets + c) / code_unit(part.codes.dtype) : Floats{});
       store(scales + c, load(scales + c) * code_unit(part.codes.dtype));
     }
   }
@@ -191,6 +242,7 @@ class Loader {
     }
     codes_.rows = decoded_rows_;
     codes_.head_offset = 0;
+    codes_.head_stride = 0;
     codes_.vector_offsets = decoded_offsets_;
     codes_.type = DType::kFloat32;
     codes_.scales = Scales::kNone;
@@ -204,8 +256,10 @@ class Loader {
   Codes codes_;
   const AttentionProblem& problem_;
   Runs keys_[2];
-  Runs long_keys_[2];
   Runs values_[2];
+  Runs narrow_keys_[2];
+  Runs narrow_values_[2];
+  Runs wide_keys_[2];
   int64_t offsets_[2][kParts][kMaxWidth / kLanes];
 };
 

@@ -1,5 +1,6 @@
 // Products for slices of four rows, as in GQA decode. Memory limits them, so they convert codes in registers as they
-// come from the cache. The lanes hold channels.
+// come from the cache. The lanes hold channels. They take all the KV heads of a block in one sweep, a few keys at a
+// time, so that they follow the order of memory and each line is still in the first-level cache after its prefetch.
 #pragma once
 
 #include "cpu/kernels/attention/products.h"
@@ -7,7 +8,7 @@
 namespace attnkit::cpu::ATTNKIT_ISA::narrow {
 
 constexpr int kRows = 4;
-constexpr int kTile = 32;
+constexpr int kTile = 64;
 
 // A vector of scores holds all the rows of this many keys.
 constexpr int kKeysPerVector = kLanes / kRows;
@@ -23,65 +24,92 @@ ATTNKIT_INLINE Floats spread(const float* per_key) {
 // As many lines as a turn of a loop consumes.
 constexpr int lines_in(int bytes) { return ceil_div(bytes, int{kCacheLine}); }
 
-// The queries are [vector][row][lane], with room for floats whatever their operands.
-template <class Reader, Operands kOperands>
-void score(const ScoreStep& step, Prefetches& pending) {
-  constexpr int kKeys = kPanel;
-  constexpr int kVectors = kOperands == Operands::kFloats ? 2 : 1;
-  const Codes& keys = step.keys;
-  const int twins = keys.twins();
+// The slices that a step covers. The step's pointers are those of the first.
+struct Sweep {
+  int heads;
+  int slices_per_head;
+  int keys;         // that each slice takes before the next has its turn: a multiple of kKeyGroup
+  int query_pitch;  // from one slice's queries to the next's
+};
+
+constexpr int kKeyGroup = 4;
+constexpr int kScorePitch = kTile * kRows;
+
+// Calls visit(keys, head, slice, fetches, prefetches). Only a head's first slice meets new memory, so only it fetches.
+template <class Visit>
+ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pending, Visit visit) {
   Prefetches prefetches = pending;
-  for (int first = 0; first < step.count; first += kKeys) {
-    const char* rows[kKeys];
-    ATTNKIT_UNROLL
-    for (int key = 0; key < kKeys; ++key) rows[key] = keys.rows[first + key];
-    SumsOf<kOperands> sums[kKeys * kRows] = {};
-    const float* queries = step.queries;
-    int64_t twin = 0;
-    do {
-      prefetches.issue<lines_in(kKeys * Reader::kTwinBytes)>();
-      const Place place = Reader::place(keys, twin);
-      Twin channels[kKeys];
-      ATTNKIT_UNROLL
-      for (int key = 0; key < kKeys; ++key) channels[key] = read_keys<Reader, kOperands>(rows[key], place);
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kVectors * kRows; ++i) {
-        const Floats query = in_register(load(queries + i * kLanes));
-        ATTNKIT_UNROLL
-        for (int key = 0; key < kKeys; ++key) {
-          auto& sum = sums[key * kRows + i % kRows];
-          sum = accumulate<kOperands>(channels[key].half[i / kRows], query, sum);
-        }
-      }
-      queries += kRows * kTwin;
-    } while (++twin < twins);
-    ATTNKIT_UNROLL
-    for (int key = 0; key < kKeys; key += kKeysPerVector) {
-      Floats dots = to_floats(sum_each(sums + key * kRows));
-      if constexpr (Reader::kScales == Scales::kPerKey) dots *= spread(keys.key_scales + first + key);
-      float* at = step.scores + (first + key) * kRows;
-      store(at, multiply_add(dots, load(step.row_scales), step.first ? Floats{} : load(at)));
+  const auto [heads, slices_per_head, step, query_pitch] = sweep;
+  for (int first = 0; first < count; first += step) {
+    const Range keys{first, min_of(first + step, count)};
+    for (int head = 0; head < heads; ++head) {
+      for (int i = 0; i < slices_per_head; ++i) visit(keys, head, head * slices_per_head + i, i == 0, prefetches);
     }
   }
   pending = prefetches;
 }
 
-inline void score(Operands operands, const ScoreStep& step, Prefetches& pending) {
-  with_key_reader(step.keys, operands,
-                  [&]<class Reader, Operands kOperands>() { score<Reader, kOperands>(step, pending); });
+// The queries are [vector][row][lane].
+template <class Reader, Operands kOperands>
+[[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
+  constexpr int kKeys = kPanel;
+  constexpr int kVectors = kOperands == Operands::kFloats ? 2 : 1;
+  const Codes& keys = step.keys;
+  const int twins = keys.twins();
+  const auto visit = [&](Range range, int64_t head, int64_t slice, bool fetches, Prefetches& prefetches) {
+    for (int64_t first = range.begin; first < range.end; first += kKeys) {
+      const char* rows[kKeys];
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeys; ++key) rows[key] = keys.rows[first + key];
+      SumsOf<kOperands> sums[kKeys * kRows] = {};
+      const float* queries = step.queries + slice * sweep.query_pitch;
+      int64_t twin = 0;
+      do {
+        if (fetches) prefetches.issue<lines_in(kKeys * Reader::kTwinBytes), Level::kFirst>();
+        const Place place = Reader::place(keys, twin, head);
+        Twin channels[kKeys];
+        ATTNKIT_UNROLL
+        for (int key = 0; key < kKeys; ++key) channels[key] = read_keys<Reader, kOperands>(rows[key], place);
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kVectors * kRows; ++i, queries += kLanes) {
+          const Floats query = in_register(load(queries));
+          ATTNKIT_UNROLL
+          for (int key = 0; key < kKeys; ++key) {
+            auto& sum = sums[key * kRows + i % kRows];
+            sum = accumulate<kOperands>(channels[key].half[i / kRows], query, sum);
+          }
+        }
+      } while (++twin < twins);
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeys; key += kKeysPerVector) {
+        Floats dots = to_floats(sum_each(sums + key * kRows));
+        if constexpr (Reader::kScales == Scales::kPerKey) dots *= spread(keys.key_scales[head] + first + key);
+        float* at = step.scores + slice * kScorePitch + (first + key) * kRows;
+        store(at, multiply_add(dots, load(step.row_scales + slice * kLanes), step.first ? Floats{} : load(at)));
+      }
+    }
+  };
+  for_each_slice(sweep, step.count, pending, visit);
 }
 
+inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
+  with_key_reader(step.keys, operands,
+                  [&]<class Reader, Operands kOperands>() { score<Reader, kOperands>(step, sweep, pending); });
+}
+
+// Adds some keys to the sums of kTwins twins of a slice.
 template <class Reader, int kTwins>
-ATTNKIT_INLINE void weigh_panel(const ValueStep& step, const float* weights, int first, Prefetches& prefetches) {
-  constexpr int kKeys = 2;
+ATTNKIT_INLINE void weigh_panel(const Codes& values, Range keys, int64_t head, int64_t first_twin, const float* weights,
+                                Floats (&sums)[kRows][2 * kTwins], bool fetches, Prefetches& prefetches) {
+  constexpr int kKeys = clamp_to(int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
   Place places[kTwins];
   ATTNKIT_UNROLL
-  for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(step.values, first + twin);
-  Floats sums[kRows][2 * kTwins] = {};
-  const char* const* rows = step.values.rows;
-  const char* const* end = rows + step.count;
+  for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(values, first_twin + twin, head);
+  const char* const* rows = values.rows + keys.begin;
+  const char* const* end = values.rows + keys.end;
+  weights += keys.begin * kRows;
   do {
-    prefetches.issue<lines_in(kKeys * kTwins * Reader::kTwinBytes)>();
+    if (fetches) prefetches.issue<lines_in(kKeys * kTwins * Reader::kTwinBytes), Level::kFirst>();
     ATTNKIT_UNROLL
     for (int key = 0; key < kKeys; ++key, ++rows, weights += kRows) {
       Twin channels[kTwins];
@@ -92,34 +120,60 @@ ATTNKIT_INLINE void weigh_panel(const ValueStep& step, const float* weights, int
         const Floats weight = broadcast(weights + row);
         ATTNKIT_UNROLL
         for (int v = 0; v < 2 * kTwins; ++v)
-          sums[row][v] = multiply_add(weight, channels[v / 2].half[v % 2], sums[row][v]);
+          sums[row][v] = add_product(weight, channels[v / 2].half[v % 2], sums[row][v]);
       }
     }
   } while (rows < end);
-  add_to_sums(sums, step.corrections, step.sums + first * kTwin);
 }
 
+// Between its turns a slice's sums wait in `held`, unrounded, so the sweep's shape does not show in a result.
 template <class Reader>
-void weigh(const ValueStep& step, Prefetches& pending) {
-  constexpr int kTwins = kPanel / 2;
+[[gnu::flatten, gnu::noinline]] void weigh(const ValueStep& step, const Sweep& sweep, float* held,
+                                           Prefetches& pending) {
+  const Codes& values = step.values;
   const float* weights = step.weights;
-  alignas(kCacheLine) float scaled[kTile * kRows];
+  alignas(kCacheLine) float scaled[kBlockRows * kTile];
   if constexpr (Reader::kScales == Scales::kPerKey) {
-    for (int key = 0; key < round_up(step.count, 2); key += kKeysPerVector) {
-      store(scaled + key * kRows, load(weights + key * kRows) * spread(step.values.key_scales + key));
+    for (int slice = 0; slice < sweep.heads * sweep.slices_per_head; ++slice) {
+      const float* scales = values.key_scales[slice / sweep.slices_per_head];
+      for (int key = 0; key < round_up(step.count, kKeyGroup); key += kKeysPerVector) {
+        const int at = slice * kScorePitch + key * kRows;
+        store(scaled + at, load(weights + at) * spread(scales + key));
+      }
     }
     weights = scaled;
   }
-  Prefetches prefetches = pending;
-  const int twins = step.values.twins();
-  int twin = 0;
-  for (; twin + kTwins <= twins; twin += kTwins) weigh_panel<Reader, kTwins>(step, weights, twin, prefetches);
-  if (kTwins > 1 && twin < twins) weigh_panel<Reader, 1>(step, weights, twin, prefetches);
-  pending = prefetches;
+
+  const int64_t twins = values.twins();
+  const auto visit = [&](Range keys, int64_t head, int64_t slice, bool fetches, Prefetches& prefetches) {
+    const auto panel = [&]<int kTwins>(int64_t twin) {
+      constexpr int kVectors = 2 * kTwins;
+      float* own = held + (slice * twins + twin) * kRows * kTwin;
+      Floats sums[kRows][kVectors];
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
+      }
+      weigh_panel<Reader, kTwins>(values, keys, head, twin, weights + slice * kScorePitch, sums, fetches, prefetches);
+      if (keys.end < step.count) {
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kRows * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
+      } else {
+        const int64_t channel = twin * kTwin;
+        add_to_sums(sums, step.corrections + slice * kLanes,
+                    step.sums + channel / kRunWidth * step.run_pitch + slice * kRows * kRunWidth + channel % kRunWidth);
+      }
+    };
+    constexpr int kTwins = kPanel / 2;
+    int64_t twin = 0;
+    for (; twin + kTwins <= twins; twin += kTwins) panel.template operator()<kTwins>(twin);
+    if (kTwins > 1 && twin < twins) panel.template operator()<1>(twin);
+  };
+  for_each_slice(sweep, step.count, pending, visit);
 }
 
-inline void weigh(const ValueStep& step, Prefetches& pending) {
-  with_reader(step.values, [&]<class Reader>(Reader) { weigh<Reader>(step, pending); });
+inline void weigh(const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
+  with_reader(step.values, [&]<class Reader>(Reader) { weigh<Reader>(step, sweep, held, pending); });
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA::narrow

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/attention/loader.h"
+#include "cpu/kernels/attention/prefetch.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -28,16 +29,20 @@ struct ValueStep {
   const float* weights;
   const float* corrections;
   float* sums;
+  int64_t run_pitch;  // from the sums of one kRunWidth channels to those of the next
   int stride;
   int rows;
 };
+
+// For bfloat16 queries.
+constexpr Operands kBestOperands = kHasPairDot ? Operands::kPairs : Operands::kFloats;
 
 template <Operands kOperands>
 using SumsOf = std::conditional_t<kOperands == Operands::kShorts, Ints, Floats>;
 
 template <Operands kOperands>
 ATTNKIT_INLINE SumsOf<kOperands> accumulate(Floats a, Floats b, SumsOf<kOperands> sums) {
-  if constexpr (kOperands == Operands::kFloats) return multiply_add(a, b, sums);
+  if constexpr (kOperands == Operands::kFloats) return add_product(a, b, sums);
   if constexpr (kOperands == Operands::kPairs) return dot_pairs(bits_as<Words>(a), bits_as<Words>(b), sums);
   if constexpr (kOperands == Operands::kShorts) return dot_shorts(bits_as<Words>(a), bits_as<Words>(b), sums);
 }
@@ -75,7 +80,7 @@ ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], const flo
     ATTNKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       float* at = sums + row * kRunWidth + v * kLanes;
-      store(at, multiply_add(load(at), correction, tile[row][v]));
+      store(at, multiply_add(load(at), correction, pinned(tile[row][v])));
     }
   }
 }

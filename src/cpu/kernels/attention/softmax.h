@@ -15,6 +15,7 @@ class Partial {
   float* references() const { return memory_; }
   float* totals() const { return memory_ + kBlockRows; }
   float* values(int run, int row) const { return memory_ + 2 * kBlockRows + (run * rows_ + row) * kRunWidth; }
+  int64_t run_pitch() const { return int64_t{rows_} * kRunWidth; }
 
   void clear() const {
     for (int row = 0; row < kBlockRows; row += kLanes) {
@@ -59,7 +60,11 @@ class Partial {
         for (int c = 0; c < kRunWidth; c += kLanes) {
           store(result + run * kRunWidth + c, total.sum == 0 ? Floats{} : load(values(run, index) + c) * factor);
         }
-        for (int c = 0; runs.runs[run].split && c < kRunWidth; c += kTwin) unsplit_twin(result + run * kRunWidth + c);
+        const Run& stored = runs.runs[run];
+        for (int c = 0; stored.split && c < kRunWidth; c += kTwin) unsplit_twin(result + stored.first + c);
+        if (stored.folded && total.sum != 0) {
+          apply_folded_scales(problem.streams[0], stored, row.head / problem.group(), result + stored.first);
+        }
       }
       const View& out = problem.out;
       store_floats(out.at(row.request, row.token, row.head), out.dtype, out.stride[3], problem.value_width, result);
@@ -89,8 +94,8 @@ class Softmax {
     }
   }
 
-  // By row: the factors that bring the slice's running sums to the reference of the weights last made.
-  const float* corrections() const { return corrections_; }
+  // By column: the factors that bring a slice's running sums to the reference of the weights last made.
+  const float* corrections(int slice) const { return corrections_ + slice * block_.columns; }
 
   // With kPairs, the weights of keys 2k and 2k + 1 end up together where the scores of key k were.
   template <Operands kOperands>
@@ -126,7 +131,7 @@ class Softmax {
         }
       }
       const Floats correction = exp(previous - reference);
-      store(corrections_ + column, correction);
+      store(corrections_ + state, correction);
       store(references_ + state, largest);
       store(totals_ + state, multiply_add(load(totals_ + state), correction, total));
     }
@@ -249,7 +254,7 @@ class Softmax {
   const BlockRows& block_;
   alignas(kCacheLine) float references_[kMaxColumns];
   alignas(kCacheLine) float totals_[kMaxColumns];
-  alignas(kCacheLine) float corrections_[kBlockRows];
+  alignas(kCacheLine) float corrections_[kMaxColumns];
   alignas(kCacheLine) float terms_[kLanes][kMaxTile + kLanes];
 };
 

@@ -1,4 +1,4 @@
-// A tile is the next few selected rows of one stream, as addresses. While one is computed, the next is prefetched.
+// A tile is the next few selected rows of one stream, as addresses.
 #pragma once
 
 #include "cpu/attention_schedule.h"
@@ -22,6 +22,12 @@ ATTNKIT_INLINE const RowPart& part_of(const Stream& stream, int part) {
 
 ATTNKIT_INLINE bool scales_by_slot(const RowPart& part) {
   return part.scales.stride[0] != 0 || part.scales.stride[1] != 0;
+}
+
+// Whether a KV head's rows lie together, as in BNSD and NZ, rather than a slot's heads.
+ATTNKIT_INLINE bool heads_lie_apart(const RowPart& part) {
+  const auto distance = [&](int axis) { return max_of(part.codes.stride[axis], -part.codes.stride[axis]); };
+  return distance(2) == 0 || distance(2) > distance(1);
 }
 
 constexpr int kAddresses = kVectorBytes / 8;
@@ -51,7 +57,8 @@ struct Tile {
 
   // Past `count`, these repeat the last key up to a whole group, so that no unselected row is ever read.
   Slot slots[kMaxTile];
-  const char* rows[kParts][kMaxTile + kAddresses];  // of KV head 0
+  const char* rows[kParts][kMaxTile + kAddresses];        // of KV head 0
+  const char* scale_rows[kParts][kMaxTile + kAddresses];  // likewise, where each slot has scales of its own
 
   // The keys again, as stretches of consecutive slots. Stretch i starts at key stretch_starts[i].
   int stretches = 0;
@@ -90,109 +97,22 @@ struct Tile {
     const int padded = padded_count();
     for (int key = taken; key < padded; ++key) slots[key] = slots[taken - 1];
     for (int part = 0; part < kParts; ++part) {
-      if (part_of(from, part).width == 0) continue;
-      const View codes = part_of(from, part).codes;
-      const Steps steps(codes.stride[1]);
-      for (int i = 0; i < stretches; ++i) {
-        const int key = stretch_starts[i];
-        steps.write(rows[part] + key, codes.at(slots[key].page, slots[key].offset), stretch_starts[i + 1] - key);
-      }
-      for (int key = taken; key < padded; ++key) rows[part][key] = rows[part][taken - 1];
+      const RowPart& stored = part_of(from, part);
+      if (stored.width == 0) continue;
+      find_addresses(stored.codes, rows[part]);
+      if (scales_by_slot(stored)) find_addresses(stored.scales, scale_rows[part]);
     }
   }
-};
 
-// Where the inner loops are in a list of cache lines. They ask for a line or two at each turn: a burst would fill the
-// processor's miss buffers and stall the arithmetic.
-struct Prefetches {
-  const char* const* next = nullptr;
-  const char* const* end = nullptr;
-
-  template <int kLines>
-  ATTNKIT_INLINE void issue() {
-    if (next >= end) return;
-    ATTNKIT_UNROLL
-    for (int i = 0; i < kLines; ++i) prefetch(next[i]);
-    next += kLines;
-  }
-
-  ATTNKIT_INLINE void finish() {
-    while (next < end) issue<1>();
-  }
-};
-
-// The cache lines of a tile, in the order in which they lie in memory.
-class LineList {
- public:
-  Prefetches list(const Stream& stream, const Tile& tile, Range heads) {
-    count_ = 0;
-    for (int part = 0; part < kParts; ++part) {
-      const RowPart& stored = part_of(stream, part);
-      if (stored.width == 0 || stored.strip_shift == 0) continue;
-      const int strip = min_of(stored.width, 1 << stored.strip_shift);
-      add_rows(stored.codes, tile, heads, stored.width / strip, int64_t{strip} * stored.element_size);
-      if (scales_by_slot(stored)) {
-        add_rows(stored.scales, tile, heads, 1,
-                 ceil_div(stored.width, 1 << stored.group_shift) * size_of_scale(stored));
-      }
+  void find_addresses(const View& stored, const char** to) const {
+    const View view = stored;  // a copy cannot alias the stores, so it stays in registers
+    const Steps steps(view.stride[1]);
+    for (int i = 0, end = stretches; i < end; ++i) {
+      const int key = stretch_starts[i];
+      steps.write(to + key, view.at(slots[key].page, slots[key].offset), stretch_starts[i + 1] - key);
     }
-    return {lines_, lines_ + count_};
+    for (int key = count, end = padded_count(); key < end; ++key) to[key] = to[count - 1];
   }
-
- private:
-  static constexpr int kCapacity = 8192;
-
-  struct Axis {
-    int extent;
-    int64_t stride;
-
-    // An axis whose stride is the span so far only makes the span longer.
-    ATTNKIT_INLINE void join(int64_t& span_bytes) {
-      if (stride != span_bytes) return;
-      span_bytes *= extent;
-      *this = {1, 0};
-    }
-  };
-
-  static int64_t size_of_scale(const RowPart& part) { return part.scales.dtype == DType::kUInt8 ? 1 : 4; }
-
-  void add_rows(const View& stored, const Tile& tile, Range heads, int strips, int64_t strip_bytes) {
-    const View view = stored;
-    const Steps steps(kCacheLine);
-    int count = count_;
-    for (int stretch = 0; stretch < tile.stretches; ++stretch) {
-      const int key = tile.stretch_starts[stretch];
-      Axis by_slot{tile.stretch_starts[stretch + 1] - key, view.stride[1]};
-      Axis by_head{heads.size(), view.stride[2]};
-      Axis by_strip{strips, view.stride[3]};
-      int64_t bytes = strip_bytes;
-      by_head.join(bytes);
-      by_slot.join(bytes);
-      by_strip.join(bytes);
-      by_head.join(bytes);
-
-      const char* origin = view.at(tile.slots[key].page, tile.slots[key].offset, heads.begin);
-      const bool aligned =
-          (bits_as<int64_t>(origin) | by_slot.stride | by_head.stride | by_strip.stride) % kCacheLine == 0;
-      const int64_t lines = ceil_div(bytes, int{kCacheLine}) + (aligned ? 0 : 1);
-      if (count + lines * by_head.extent * by_strip.extent * by_slot.extent > kCapacity) break;
-      for (int head = 0; head < by_head.extent; ++head) {
-        for (int strip = 0; strip < by_strip.extent; ++strip) {
-          const char* span = origin + head * by_head.stride + strip * by_strip.stride;
-          for (int slot = 0; slot < by_slot.extent; ++slot, span += by_slot.stride) {
-            const auto touched =
-                static_cast<int>(aligned ? lines : ceil_div(bits_as<uint64_t>(span) % kCacheLine + bytes, kCacheLine));
-            steps.write(lines_ + count, span, touched);
-            count += touched;
-          }
-        }
-      }
-    }
-    count_ = count;
-  }
-
-  const char* lines_[kCapacity + 16];  // stores and prefetches may overshoot
-  int count_ = 0;
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,41 @@
+// One step of a product of tiled weights: a 32-bit lane of each row, times the same columns of a token.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/kernels/projection.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+constexpr int kLineBytes = 64;
+
+template <DType kType>
+struct Dot {
+  static constexpr bool kInteger = kType == DType::kInt8;
+  static constexpr bool kPairs = kType == DType::kBFloat16;
+  static constexpr int kLaneBytes = tile_columns(kType) * size_of(kType);
+  // Without an instruction for a whole lane, a step takes its even columns and then its odd ones.
+  static constexpr int kParts = (kInteger && !kHasByteDot) || (kPairs && !kHasPairDot) ? 2 : 1;
+  using Sums = std::conditional_t<kInteger, Ints, Floats>;
+
+  static ATTNKIT_INLINE Words weights(const char* from, int part) {
+    if constexpr (!kInteger && !kPairs) return bits_as<Words>(load<kType>(from));
+    const auto lanes = load_as<Words>(from);
+    // dot_bytes takes one side unsigned, which adds 128 times the token's codes to each sum.
+    if constexpr (kParts == 1) return kInteger ? lanes ^ 0x80808080 : lanes;
+    if constexpr (kPairs) return bits_as<Words>(part == 0 ? low_halves(lanes) : high_halves(lanes));
+    return bits_as<Words>(bits_as<Shorts>(part == 0 ? lanes << 8 : lanes) >> 8);
+  }
+
+  static ATTNKIT_INLINE Sums add(Words weight, Words token, Sums sums) {
+    if constexpr (kInteger) {
+      return kParts == 1 ? dot_bytes(weight, token, sums) : dot_shorts(weight, token, sums);
+    } else if constexpr (kPairs && kParts == 1) {
+      return dot_pairs(weight, token, sums);
+    } else {
+      return add_product(bits_as<Floats>(weight), bits_as<Floats>(token), sums);
+    }
+  }
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
