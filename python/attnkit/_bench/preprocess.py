@@ -50,7 +50,7 @@ def _sampled(array: Array, tokens: list[int]) -> Any:
 def _some_heads(weights: MlaWeights, heads: list[int]) -> MlaWeights:
     """Plain weights with only these heads, so that the reference is quick."""
     q_up, k_up = as_projection(weights.q_up), weights.k_up
-    count = len(k_up)
+    count = len(as_projection(k_up).weight)
     scale = q_up.scale
 
     def rows(array: Array) -> Any:
@@ -184,7 +184,8 @@ def preprocess(
         calls=[Call(mla_preprocess, states, layer.pack() if packed else layer, *arrays[1:], out=out)],
         outputs=[out, cache],
         check=check,
-        bytes=sum(p.weight.nbytes for p in projections.values()) + sum(a.nbytes for a in (layer.k_up, states, out)),
+        bytes=sum(p.weight.nbytes for p in projections.values())
+        + sum(a.nbytes for a in (as_projection(layer.k_up).weight, states, out)),
         flops=2 * tokens * heads * plain * kv_rank + (0 if weights == "int8" else products),
         int8_ops=products if weights == "int8" else 0,
         peers=_preprocess_peers(device, layer, arrays),

@@ -111,7 +111,7 @@ def _per_head(slots: Array, rows: Rows) -> Integers:
 
 def _write(values: Floats, cache: Cache | Array, slots: Array) -> None:
     fields = vars(cache if isinstance(cache, Cache) else Cache(cache))
-    on_host = {name: to_numpy(array) for name, array in fields.items() if torch_of(array)}
+    on_host: dict[str, Any] = {name: to_numpy(array) for name, array in fields.items() if torch_of(array)}
     rows = Rows(Cache(**fields | on_host))
     at = _per_head(slots, rows)
     values = values.reshape(*at.shape, rows.width)

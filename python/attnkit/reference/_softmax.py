@@ -106,7 +106,7 @@ class Problem:
     def _block(self, request: int, kv_head: int, tokens: Integers, from_end: Integers) -> Block:
         group = self.heads // self.streams[0].kv_heads
         heads = slice(kv_head * group, (kv_head + 1) * group)
-        at = (*np.unravel_index(tokens, self.token_shape), heads)
+        at: tuple[Any, ...] = (*np.unravel_index(tokens, self.token_shape), heads)
         q = self.given_q[at].astype(np.float64) * self.q_scale[at][..., None]
         q = np.concatenate([q, self.q_rope[at].astype(np.float64)], axis=-1)
         selections = [stream.select(request, kv_head, tokens, from_end) for stream in self.streams]

@@ -97,7 +97,7 @@ def _cache(cache_mode: int, data: Array, rope: Array, scale: Array, rank: int, r
     return Cache(data, layout=layout, rope=rope, scale=cast(scale, "float32"))
 
 
-def _check_same(name: str, out: Array | None, cache_name: str, cache: Array) -> None:
+def _check_same(name: str, out: Array, cache_name: str, cache: Array) -> None:
     if out is cache or _used(out) is None:
         return
     addresses = {each.data_ptr() if torch_of(each) else each.ctypes.data for each in (out, cache)}
