@@ -4,10 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp)
-nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS ${binding_sources} python/binding/bench/cpu_probes.cpp)
+nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources} python/binding/bench/cpu_probes.cpp)
 target_link_libraries(_native PRIVATE attnkit attnkit_internal OpenMP::OpenMP_CXX)
-# nanobind optimises for size, which would slow the probes.
-set_source_files_properties(python/binding/bench/cpu_probes.cpp PROPERTIES COMPILE_OPTIONS -O2)
 if(ATTNKIT_CUDA AND NOT ATTNKIT_CUDA STREQUAL "EMULATOR")
   target_sources(_native PRIVATE python/binding/bench/gpu_runtime.cpp python/binding/bench/gpu_read.cu)
   target_compile_definitions(_native PRIVATE ATTNKIT_BENCH_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")

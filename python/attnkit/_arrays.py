@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (registers bfloat16 and float8 with NumPy)
@@ -15,11 +16,34 @@ _PACKED_WIDTHS = {Format.FP8_V32: 576, Format.FP8_V4: 512, Format.FP8_INDEXER: 1
 # NumPy cannot export these, so they travel as integers of the same size.
 _NUMPY_EXTENSION_TYPES = {np.dtype(name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 
+NO_GRADIENTS = "requires grad, but attnkit has no backward pass: use torch.no_grad(), or detach it"
+
 
 def torch_of(array: Array) -> Any:
     """The torch module if `array` is a torch tensor, else None."""
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(array, torch.Tensor) else None
+
+
+def records_gradients(array: Array) -> bool:
+    """Whether autograd expects to hear of what is computed from `array`."""
+    torch = torch_of(array)
+    return bool(torch and array.requires_grad and torch.is_grad_enabled())
+
+
+def no_gradients() -> AbstractContextManager[Any]:
+    torch = sys.modules.get("torch")
+    return torch.no_grad() if torch else nullcontext()
+
+
+def is_traced(array: Array) -> bool:
+    """Whether torch records or intercepts what is done to `array`, whose values and memory may then not exist."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    return type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def export(array: Array) -> tuple[object, str | None, bool]:
@@ -44,7 +68,8 @@ def dtype_of(array: Array) -> str:
 
 
 def last_extent(array: Array) -> int:
-    return (shape_of(array) or (0,))[-1]
+    shape = getattr(array, "shape", ())
+    return shape[-1] if shape else 0
 
 
 def cache_width(cache: Cache | Array) -> int:
@@ -60,6 +85,8 @@ def cache_width(cache: Cache | Array) -> int:
 def empty(operator_name: str, like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
     """An uninitialised result on the device of `like`: a torch tensor for torch input, else a NumPy array."""
     if torch := torch_of(like):
+        if dtype is None and shape:
+            return like.new_empty(*shape)  # torch parses this form in half the time
         return like.new_empty(shape, dtype=dtype and getattr(torch, dtype))
     if isinstance(like, DeviceArray):
         return like.new_empty(shape, dtype)

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "attnkit/error.h"
@@ -18,7 +19,19 @@ nb::handle imported(const char* module, const char* name) {
   return nb::object(nb::module_::import_(module).attr(name)).release();
 }
 
-nb::object public_type(const char* name) { return nb::module_::import_("attnkit").attr(name); }
+nb::handle public_type(const char* name) {
+  static std::map<std::string_view, nb::handle> known;
+  nb::handle& type = known[name];
+  if (!type) type = imported("attnkit", name);
+  return type;
+}
+
+// Results carry no graph, so a backward pass would leave the operator out without a word.
+bool wants_gradient(nb::handle array) {
+  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  static const nb::handle records_gradients = imported("attnkit._arrays", "records_gradients");
+  return nb::getattr(array, requires_grad, Py_False).is(Py_True) && nb::cast<bool>(records_gradients(array));
+}
 
 std::string class_of(nb::handle value) { return nb::inst_name(value).c_str(); }
 
@@ -27,21 +40,27 @@ std::string class_of(nb::handle value) { return nb::inst_name(value).c_str(); }
 Operator::Operator(const char* name, Function function) noexcept
     : name(name), function(function), next(std::exchange(first, this)) {}
 
+Arguments::Arguments(CallState& state, const nb::dict& values, std::string prefix)
+    : state_(state), prefix_(std::move(prefix)) {
+  entries_.reserve(values.size());
+  for (const auto& [key, value] : values) entries_.push_back({nb::cast<std::string_view>(key), nb::borrow(value)});
+}
+
 void Arguments::fail(const char* name, const std::string& problem) const {
   throw ArgumentError(state_.operator_name, prefix_ + name, problem);
 }
 
 nb::handle Arguments::object(const char* name) {
-  const nb::handle value = PyDict_GetItemString(values_.ptr(), name);
-  if (!value) return {};
-  read_.push_back(name);
-  return value.is_none() ? nb::handle() : value;
+  const auto entry = std::ranges::find(entries_, std::string_view(name), &Entry::name);
+  if (entry == entries_.end()) return {};
+  entry->read = true;
+  return entry->value.is_none() ? nb::handle() : nb::handle(entry->value);
 }
 
 template <class T>
 std::optional<T> Arguments::cast(const char* name, nb::handle value, const char* expected) const {
   if (!value) return std::nullopt;
-  T result;
+  T result{};
   if (!nb::try_cast(value, result)) fail(name, "is a " + class_of(value) + ", expected " + expected);
   return result;
 }
@@ -70,19 +89,26 @@ int Arguments::enum_value(const char* name, const char* type) {
   return nb::cast<int>(value.attr("_value_"));
 }
 
+Tensor Arguments::view_array(nb::handle array) {
+  if (const std::optional<Tensor> tensor = view_directly(array)) return *tensor;
+  static const nb::handle export_array = imported("attnkit._arrays", "export");
+  const nb::object exported = state_.kept.emplace_back(export_array(array));
+  Tensor tensor = view_capsule(nb::object(exported[0]));
+  if (const nb::object dtype = exported[1]; !dtype.is_none()) {
+    for (tensor.dtype = DType::kBool; nb::cast<std::string_view>(dtype) != name_of(tensor.dtype);) {
+      tensor.dtype = static_cast<DType>(static_cast<int>(tensor.dtype) + 1);
+    }
+  }
+  tensor.read_only |= nb::cast<bool>(exported[2]);
+  return tensor;
+}
+
 Tensor Arguments::to_tensor(const char* name, nb::handle array) {
   if (!array) return {};
-  static const nb::handle export_array = imported("attnkit._arrays", "export");
+  static const nb::handle no_gradients = imported("attnkit._arrays", "NO_GRADIENTS");
+  if (wants_gradient(array)) fail(name, nb::cast<std::string>(no_gradients));
   try {
-    const nb::object exported = export_array(array);
-    state_.kept.push_back(exported);
-    Tensor tensor = view_capsule(nb::object(exported[0]));
-    if (const nb::object dtype = exported[1]; !dtype.is_none()) {
-      for (tensor.dtype = DType::kBool; nb::cast<std::string_view>(dtype) != name_of(tensor.dtype);) {
-        tensor.dtype = static_cast<DType>(static_cast<int>(tensor.dtype) + 1);
-      }
-    }
-    tensor.read_only |= nb::cast<bool>(exported[2]);
+    const Tensor tensor = view_array(array);
     if (!state_.first_array) {
       state_.first_array = nb::borrow(array);
       state_.device = tensor.device;
@@ -111,16 +137,15 @@ Arguments Arguments::fields(const char* name, nb::handle value, const char* type
 }
 
 Cache Arguments::cache(const char* name) {
-  static const nb::handle cache_type = imported("attnkit._types", "Cache");
   const nb::handle value = object(name);
-  if (!value || !nb::isinstance(value, cache_type)) return to_tensor(name, value);
+  if (!value || !nb::isinstance(value, public_type("Cache"))) return to_tensor(name, value);
   Arguments given = fields(name, value, "Cache");
   Cache cache(to_tensor(name, given.object("data")));
   cache.layout = given.choice<Layout>("layout", "Layout");
   cache.format = given.choice<Format>("format", "Format");
   const nb::handle scale = given.object("scale");
   if (scale && !nb::hasattr(scale, "__dlpack__")) {
-    cache.scale = Tensor(&state_.numbers.emplace_back(given.real("scale").value_or(1)), DType::kFloat32, {});
+    cache.scale = Tensor(&state_.numbers.emplace_front(given.real("scale").value_or(1)), DType::kFloat32, {});
   } else {
     cache.scale = given.tensor("scale");
   }
@@ -149,12 +174,10 @@ KeyStream Arguments::key_stream(const char* name) {
 
 void Arguments::run(const std::function<CallInfo(const Context&)>& operation) {
   const nb::handle given_context = object("context");
-  for (const auto& [key, value] : values_) {
-    const auto keyword = nb::cast<std::string_view>(key);
-    if (std::ranges::find(read_, keyword) == read_.end()) {
-      const std::string call = std::string(state_.operator_name) + "()";
-      throw nb::type_error((call + " got an unexpected keyword argument '" + std::string(keyword) + "'").c_str());
-    }
+  for (const Entry& entry : entries_) {
+    if (entry.read) continue;
+    const std::string call = std::string(state_.operator_name) + "()";
+    throw nb::type_error((call + " got an unexpected keyword argument '" + std::string(entry.name) + "'").c_str());
   }
 
   Context context;
@@ -181,7 +204,8 @@ void Arguments::run(const std::function<CallInfo(const Context&)>& operation) {
     if (!current.is_none() && stream == nb::cast<uintptr_t>(current)) {
       context.allocate = [this](size_t bytes) {
         const nb::gil_scoped_acquire gil;
-        return to_tensor("workspace", scratch(state_.first_array, bytes)).data;
+        const nb::object memory = state_.kept.emplace_back(scratch(state_.first_array, bytes));
+        return to_tensor("workspace", memory).data;
       };
     }
     context.stream = reinterpret_cast<void*>(stream.value_or(0));  // NOLINT(performance-no-int-to-ptr)

@@ -4,10 +4,11 @@
 
 #include <nanobind/nanobind.h>
 
-#include <deque>
+#include <forward_list>
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "attnkit/attention.h"
@@ -21,7 +22,7 @@ namespace nb = nanobind;
 struct CallState {
   const char* operator_name;
   std::vector<nb::object> kept;
-  std::deque<float> numbers;
+  std::forward_list<float> numbers;
   nb::object first_array;  // scratch memory comes from its library, and so does the default stream
   Device device;
 };
@@ -29,8 +30,7 @@ struct CallState {
 // The keyword arguments of a call, or the fields of one of them. One that is missing or None takes its default.
 class Arguments {
  public:
-  Arguments(CallState& state, nb::dict values, std::string prefix = {})
-      : state_(state), values_(std::move(values)), prefix_(std::move(prefix)) {}
+  Arguments(CallState& state, const nb::dict& values, std::string prefix = {});
 
   nb::handle object(const char* name);  // invalid if missing or None
   Tensor tensor(const char* name) { return to_tensor(name, object(name)); }
@@ -57,15 +57,21 @@ class Arguments {
   [[noreturn]] void fail(const char* name, const std::string& problem) const;
 
  private:
+  struct Entry {
+    std::string_view name;
+    nb::object value;
+    bool read = false;
+  };
+
   Tensor to_tensor(const char* name, nb::handle array);
+  Tensor view_array(nb::handle array);
   int enum_value(const char* name, const char* type);
   template <class T>
   std::optional<T> cast(const char* name, nb::handle value, const char* expected) const;
 
   CallState& state_;
-  nb::dict values_;
+  std::vector<Entry> entries_;  // few are given and many asked for, so a scan beats hashing each name
   std::string prefix_;
-  std::vector<const char*> read_;
 };
 
 // A static Operator adds a function of keyword arguments to the module.
