@@ -1,5 +1,7 @@
 """The attention layer of LLM inference: paged attention, MLA, sparse MLA, and the operators that feed them."""
 
+import sys as _sys
+
 from ._attention import (
     AttentionOptions,
     SparseMlaOptions,
@@ -40,6 +42,9 @@ from ._types import (
     MaskRows,
     Pairing,
 )
+
+if _sys.modules.get("torch"):
+    from . import _torch_ops  # noqa: F401
 
 __all__ = [
     "ArgumentError",

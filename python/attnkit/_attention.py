@@ -2,8 +2,8 @@
 
 from typing import Any, TypedDict, Unpack
 
-from . import _native
 from ._arrays import cache_width, dtype_of, empty, last_extent, shape_of
+from ._dispatch import operators_for
 from ._types import ArgumentError, Array, Cache, Context, KeyStream, MaskRows
 
 
@@ -71,21 +71,25 @@ class SparseMlaOptions(_CommonOptions, total=False):
     max_scores: Array | None
 
 
-def _attend(name: str, q: Array, value_width: int, **arguments: Any) -> Any:
+def result_type(q: Array, q_rope: Array | None) -> str | None:
+    """None for q's own type, which serves unless q is int8."""
+    if getattr(getattr(q, "dtype", None), "itemsize", None) != 1:
+        return None
+    return "bfloat16" if q_rope is None else dtype_of(q_rope)
+
+
+def _attend(name: str, q: Array, value_width: int, arguments: dict[str, Any]) -> Any:
     rows = shape_of(q)[:-1]
-    if arguments.get("out") is None:
-        dtype = None
-        if dtype_of(q) == "int8":
-            dtype = "bfloat16" if arguments.get("q_rope") is None else dtype_of(arguments["q_rope"])
-        arguments["out"] = empty(name, q, (*rows, value_width), dtype)
+    if (out := arguments.get("out")) is None:
+        out = arguments["out"] = empty(name, q, (*rows, value_width), result_type(q, arguments.get("q_rope")))
     return_lse = arguments.pop("return_lse", False)
     if return_lse and arguments.get("lse") is None:
         arguments["lse"] = empty(name, q, rows, "float32")
-    getattr(_native, name)(q=q, **arguments)
-    return (arguments["out"], arguments["lse"]) if return_lse else arguments["out"]
+    getattr(operators_for(q), name)(**arguments)
+    return (out, arguments["lse"]) if return_lse else out
 
 
-def _latent_width(name: str, q: Array, cache: Cache | Array, given: int | None, out: Array | None) -> int:
+def latent_width(name: str, q: Array, cache: Cache | Array, given: int | None, out: Array | None) -> int:
     if out is not None:
         if given not in (None, last_extent(out)):
             raise ArgumentError(name, "value_width", f"is {given}, but out has {last_extent(out)} channels")
@@ -117,8 +121,15 @@ def paged_attention(
     q is packed [T, H, Dk] or batched [B, Sq, H, Dk]. `kv_lens` [B] counts the queries' own tokens, so write the cache
     first. With `page_table` [B, G, pages], and `kv_lens` [B, G] if they differ, each KV head has its own pages.
     """
-    keys = {"k_cache": k_cache, "v_cache": v_cache, "page_table": page_table, "kv_lens": kv_lens}
-    return _attend("paged_attention", q, cache_width(v_cache), **keys, **options)
+    arguments = {
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "page_table": page_table,
+        "kv_lens": kv_lens,
+        **options,
+    }
+    return _attend("paged_attention", q, cache_width(v_cache), arguments)
 
 
 def attention(
@@ -134,7 +145,8 @@ def attention(
 
     `kv_lens` [B] says how many of its rows each request uses.
     """
-    return _attend("attention", q, cache_width(v), k=k, v=v, cu_seqlens_kv=cu_seqlens_kv, kv_lens=kv_lens, **options)
+    arguments = {"q": q, "k": k, "v": v, "cu_seqlens_kv": cu_seqlens_kv, "kv_lens": kv_lens, **options}
+    return _attend("attention", q, cache_width(v), arguments)
 
 
 def mla_attention(
@@ -151,8 +163,9 @@ def mla_attention(
     `scale` is required. `value_width` defaults to 512 for rows of 512 or 576 channels, and otherwise to the latent
     width if q or the cache holds its rotary part apart.
     """
-    width = _latent_width("mla_attention", q, cache, value_width, options.get("out"))
-    return _attend("mla_attention", q, width, cache=cache, page_table=page_table, kv_lens=kv_lens, **options)
+    width = latent_width("mla_attention", q, cache, value_width, options.get("out"))
+    arguments = {"q": q, "cache": cache, "page_table": page_table, "kv_lens": kv_lens, **options}
+    return _attend("mla_attention", q, width, arguments)
 
 
 def sparse_mla_attention(
@@ -167,5 +180,5 @@ def sparse_mla_attention(
 
     `scale` is required, and `value_width` is as in `mla_attention`.
     """
-    width = _latent_width("sparse_mla_attention", q, getattr(kv, "cache", None), value_width, options.get("out"))
-    return _attend("sparse_mla_attention", q, width, kv=kv, extra=extra, **options)
+    width = latent_width("sparse_mla_attention", q, getattr(kv, "cache", None), value_width, options.get("out"))
+    return _attend("sparse_mla_attention", q, width, {"q": q, "kv": kv, "extra": extra, **options})

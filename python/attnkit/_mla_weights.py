@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
 from typing import Any, Self
 
-from . import _native
-from ._arrays import dtype_of, empty, last_extent, shape_of
+from ._arrays import dtype_of, empty, last_extent, no_gradients, shape_of
+from ._dispatch import operators_for
 from ._types import ArgumentError, Array, Context, Pairing
 
 __all__ = ["MlaWeights", "Projection", "WeightLayout", "pack_projection"]
@@ -58,7 +58,8 @@ def pack_projection(source: Projection | Array, out: Projection | Array, *, cont
     Another float type gets the real values. int8 from any other type is quantised row by row, and fills `out.scale`.
     Within one type the codes are copied, so the source's scale and bias still apply.
     """
-    _native.pack_projection(source=source, out=out, context=context)
+    with no_gradients():
+        operators_for(as_projection(source).weight).pack_projection(source=source, out=out, context=context)
 
 
 def _packed(name: str, given: Projection | Array, dtype: str, columns: int | None, tiles: bool = True) -> Projection:

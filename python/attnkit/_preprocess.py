@@ -5,8 +5,8 @@ from numbers import Integral
 
 import numpy as np
 
-from . import _native
 from ._arrays import cache_width, dtype_of, empty, last_extent, shape_of, torch_of
+from ._dispatch import operators_for
 from ._mla_weights import MlaWeights, Projection, WeightLayout, as_projection, heads_and_rows, pack_projection
 from ._types import ArgumentError, Array, Cache, Context
 
@@ -63,7 +63,7 @@ def mla_preprocess(
         width = cache_width(cache) if out_rope is None else last_extent(weights.kv_norm)
         shape = (*shape_of(hidden)[:1], heads_and_rows(weights.k_up)[0], width)
         out = empty("mla_preprocess", hidden, shape, None if out_scale is None else "int8")
-    _native.mla_preprocess(
+    operators_for(hidden).mla_preprocess(
         hidden=hidden,
         weights=weights,
         cos=cos,
@@ -86,7 +86,7 @@ def mla_project_values(
     if out is None:
         _check_weights("mla_project_values", weights)
         out = empty("mla_project_values", latents, (*shape_of(latents)[:1], *heads_and_rows(weights.v_up)))
-    _native.mla_project_values(latents=latents, weights=weights, out=out, context=context)
+    operators_for(latents).mla_project_values(latents=latents, weights=weights, out=out, context=context)
     return out
 
 
@@ -110,7 +110,7 @@ def mla_expand(
         k = empty("mla_expand", like, (*shape_of(slots)[:1], heads, plain + rotary))
     if v is None:
         v = empty("mla_expand", like, (*shape_of(slots)[:1], *heads_and_rows(weights.v_up)))
-    _native.mla_expand(cache=cache, slots=slots, weights=weights, k=k, v=v, context=context)
+    operators_for(slots).mla_expand(cache=cache, slots=slots, weights=weights, k=k, v=v, context=context)
     return k, v
 
 
@@ -135,7 +135,7 @@ def unpad(
         if dtype_of(lens) in ("int32", "int64"):
             total = int(lens.sum() if torch_of(lens) else np.asarray(lens).sum())
         out = empty("unpad", padded, (min(max(total, 0), math.prod(shape[:2])), *shape[2:]))
-    _native.unpad(
+    operators_for(padded).unpad(
         padded=padded, lens=lens, out=out, cu_seqlens=cu_seqlens, padding_offsets=padding_offsets, context=context
     )
     return out
@@ -150,7 +150,7 @@ def repad(
         out = empty("repad", packed, (last_extent(lens), max_len or 0, *shape_of(packed)[1:]))
     elif max_len is not None and shape_of(out)[1:2] != (max_len,):
         raise ArgumentError("repad", "max_len", f"is {max_len}, but out has shape {list(shape_of(out))}")
-    _native.repad(packed=packed, lens=lens, out=out, context=context)
+    operators_for(packed).repad(packed=packed, lens=lens, out=out, context=context)
     return out
 
 
@@ -158,7 +158,7 @@ def last_tokens(packed: Array, lens: Array, *, out: Array | None = None, context
     """Each sequence's last row of `packed` [n, ...], as [B, ...]. An empty sequence gets zeros."""
     if out is None:
         out = empty("last_tokens", packed, (last_extent(lens), *shape_of(packed)[1:]))
-    _native.last_tokens(packed=packed, lens=lens, out=out, context=context)
+    operators_for(packed).last_tokens(packed=packed, lens=lens, out=out, context=context)
     return out
 
 
@@ -186,5 +186,5 @@ def la_preprocess(
         return empty("la_preprocess", source, (batch, heads, -(-tokens // align) * align, width), "float16")
 
     out_q, out_k, out_v = result(q, out_q), result(k, out_k), result(v, out_v)
-    _native.la_preprocess(q=q, k=k, v=v, out_q=out_q, out_k=out_k, out_v=out_v, context=context)
+    operators_for(q).la_preprocess(q=q, k=k, v=v, out_q=out_q, out_k=out_k, out_v=out_v, context=context)
     return out_q, out_k, out_v

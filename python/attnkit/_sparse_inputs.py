@@ -3,8 +3,8 @@
 from numbers import Integral
 from typing import Any
 
-from . import _native
 from ._arrays import empty, last_extent, shape_of
+from ._dispatch import operators_for
 from ._types import ArgumentError, Array, Compressor, Context, KeyStream, Pairing
 
 __all__ = ["compress_kv", "hadamard", "index_topk", "rope"]
@@ -30,7 +30,7 @@ def rope(
     if out is None:
         out = empty("rope", x, shape_of(x))
     options = {"positions": positions, "pairing": pairing, "leading": leading, "inverse": inverse}
-    _native.rope(x=x, cos=cos, sin=sin, out=out, context=context, **options)
+    operators_for(x).rope(x=x, cos=cos, sin=sin, out=out, context=context, **options)
     return out
 
 
@@ -38,7 +38,7 @@ def hadamard(x: Array, *, out: Array | None = None, context: Context | None = No
     """The orthonormal Hadamard transform of the last axis, whose size is a power of two. `out` may be x."""
     if out is None:
         out = empty("hadamard", x, shape_of(x))
-    _native.hadamard(x=x, out=out, context=context)
+    operators_for(x).hadamard(x=x, out=out, context=context)
     return out
 
 
@@ -61,7 +61,9 @@ def compress_kv(
     number of tokens that a row pools, plus the most draft tokens that may be rejected, less one.
     """
     options = {"cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "state_slots": state_slots, "context": context}
-    _native.compress_kv(values=values, gates=gates, compressor=compressor, state=state, stream=stream, **options)
+    operators_for(values).compress_kv(
+        values=values, gates=gates, compressor=compressor, state=state, stream=stream, **options
+    )
 
 
 def index_topk(
@@ -95,5 +97,5 @@ def index_topk(
     if return_scores and scores is None:
         scores = empty("index_topk", q, shape_of(out), "float32")
     options = {"cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "slots_in": slots_in, "context": context}
-    _native.index_topk(q=q, weights=weights, keys=keys, out=out, scores=scores, **options)
+    operators_for(q).index_topk(q=q, weights=weights, keys=keys, out=out, scores=scores, **options)
     return (out, scores) if return_scores else out

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import dtype_of, empty, shape_of, torch_of
+from .._arrays import dtype_of, empty, is_traced, shape_of, torch_of
 from .._types import ArgumentError, Array, Context
 
 # Where a message's second half mentions another argument: "..., but k_cache has 3".
@@ -75,7 +75,12 @@ def on_host(array: Array) -> bool:
 
 
 def checks_values(array: Array, context: Context | None) -> bool:
-    """Whether the array's values are to be checked: as in the native calls, on a GPU only on request."""
+    """Whether the array's values are to be checked: as in the native calls, on a GPU only on request.
+
+    A traced array has none. The native calls still check theirs when the graph runs.
+    """
+    if is_traced(array):
+        return False
     return on_host(array) or (context is not None and context.check_values)
 
 
@@ -96,7 +101,7 @@ def arange(like: Array, count: int) -> Array:
     return library(like).arange(count, device=like.device)
 
 
-def full(like: Array, shape: Sequence[int], value: float, dtype: str | None = None) -> Array:
+def full(like: Array, shape: Sequence[int], value: Any, dtype: str | None = None) -> Array:
     array = empty("", like, shape, dtype)
     if torch_of(array):
         return array.fill_(value)

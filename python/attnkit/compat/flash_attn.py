@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from .._arrays import shape_of, torch_of
+from .._arrays import is_traced, shape_of
 from .._attention import attention, paged_attention
 from .._caches import write_kv
 from .._calls import describe
@@ -38,12 +37,9 @@ _KVCACHE_NAMES = _NAMES | {"kv_lens": "cache_seqlens", "kv_starts": "cache_leftp
 _ROTARY_NAMES = {"cos": "rotary_cos", "sin": "rotary_sin", "positions": "cache_seqlens"}
 
 
-def _refuse_training(dropout_p: float, **inputs: Array) -> None:
+def _refuse_dropout(dropout_p: float) -> None:
     if dropout_p != 0:
         raise BadArgumentError("dropout_p", f"is {dropout_p}, but attnkit is for inference and has no dropout")
-    for name, array in inputs.items():
-        if (torch := torch_of(array)) and array.requires_grad and torch.is_grad_enabled():
-            raise BadArgumentError(name, "requires grad, but attnkit has no backward pass: use torch.no_grad()")
 
 
 def _attend(operator: Callable[..., Array], q: Array, with_lse: bool) -> tuple[Array, Array]:
@@ -73,7 +69,7 @@ def flash_attn_func(
     With `return_attn_probs` the result is `(out, lse, None)`, where lse is [B, H, Sq].
     """
     with called_as("flash_attn_func", _NAMES):
-        _refuse_training(dropout_p, q=q, k=k, v=v)
+        _refuse_dropout(dropout_p)
         check_shape("q", q, _BATCHED, None, None, None, None)
         operator = partial(
             attention,
@@ -115,7 +111,7 @@ def flash_attn_varlen_func(
     With `return_attn_probs` the result is `(out, lse, None)`, where lse is [H, T]. The two maxima are not needed.
     """
     with called_as("flash_attn_varlen_func", _VARLEN_NAMES):
-        _refuse_training(dropout_p, q=q, k=k, v=v)
+        _refuse_dropout(dropout_p)
         check_shape("q", q, "[tokens, heads, channels]", None, None, None)
         (entries,) = check_integers("cu_seqlens_q", cu_seqlens_q, "[batch + 1]", None)
         check_integers("cu_seqlens_k", cu_seqlens_k, "[batch + 1]", entries)
@@ -236,8 +232,9 @@ def flash_attn_with_kvcache(
             raise BadArgumentError("cache_seqlens", "is required with k and v")
         if rotates and not appends:
             raise BadArgumentError("k", "is required with rotary_cos and rotary_sin")
-        cached = capacity if cache_seqlens is None else cache_seqlens
-        before: Array = full(q, (batch,), int(cached), "int64") if isinstance(cached, Integral) else cached
+        before: Any = capacity if cache_seqlens is None else cache_seqlens
+        if isinstance(before, (int, np.integer)):
+            before = full(q, (batch,), before, "int64")
         check_integers("cache_seqlens", before, "[batch]", batch)
         new = check_shape("k", k, _BATCHED, batch, None, None, None)[1] if appends else 0
         after = before + new if appends else before
@@ -263,7 +260,8 @@ def flash_attn_with_kvcache(
         if appends:
             # Whatever attention would refuse must be refused before the caches change.
             check_shape("v", v, _BATCHED, batch, new, None, None)
-            describe(operator.func, q, **operator.keywords)
+            if not is_traced(q):
+                describe(operator.func, q, **operator.keywords)
             check_device(table_name, table, "cache_seqlens", before)
             if checks_values(before, context):
                 _check_append(table, k_cache, before, after, cache_leftpad, queries, window_size[0])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from .._arrays import empty, last_extent, shape_of
+from .._arrays import empty, is_traced, last_extent, shape_of
 from .._attention import mla_attention, sparse_mla_attention
 from .._calls import make_plan
 from .._types import Array, Cache, Context, Format, IndexMode, KeyStream
@@ -136,7 +136,8 @@ def flash_mla_with_kvcache(
                     "extra", q, extra_k_cache, is_fp8_kvcache, extra_indices_in_kvcache, extra_topk_length
                 )
 
-        if tile_scheduler_metadata is not None:
+        # A graph cannot keep plans in a Python object, and a call without one plans for itself.
+        if tile_scheduler_metadata is not None and not is_traced(q):
             plans = tile_scheduler_metadata._plans
             shapes = map(shape_of, (indices, extra_indices_in_kvcache, topk_length, extra_topk_length))
             kind_of_call = (shape, k_cache.shape[2], head_dim_v, causal, *shapes, context and context.kernel_set)

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from .._attention import AttentionOptions, SparseMlaOptions, _latent_width
+from .._attention import AttentionOptions, SparseMlaOptions, latent_width
 from .._types import Array, Cache, KeyStream
 from ._arrays import to_floats
 from ._softmax import Problem, log_sum_exp, normalised
@@ -26,12 +26,12 @@ def _unpaged(q: Array, k: Array, v: Array, **options: Any) -> Problem:
 
 
 def _mla(q: Array, cache: Array, page_table: Array, kv_lens: Array, **options: Any) -> Problem:
-    width = _latent_width("mla_attention", q, cache, options.get("value_width"), options.get("out"))
+    width = latent_width("mla_attention", q, cache, options.get("value_width"), options.get("out"))
     return Problem(q, _stream(cache, page_table, kv_lens, options), int(width), options)
 
 
 def _sparse(q: Array, kv: KeyStream, extra: KeyStream | None = None, **options: Any) -> Problem:
-    width = _latent_width("sparse_mla_attention", q, kv.cache, options.get("value_width"), options.get("out"))
+    width = latent_width("sparse_mla_attention", q, kv.cache, options.get("value_width"), options.get("out"))
     return Problem(q, [kv] if extra is None else [kv, extra], int(width), options)
 
 

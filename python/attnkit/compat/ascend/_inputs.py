@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import dtype_of, shape_of, torch_of
+from ..._arrays import dtype_of, is_traced, shape_of, torch_of
 from ..._types import Array, Cache, Context, Layout
 from .._translate import (
     BadArgumentError,
@@ -56,7 +56,7 @@ def used_if(switch: str, value: object, used: bool, /, **inputs: Array) -> None:
     for name, given in inputs.items():
         if used and given is None:
             raise BadArgumentError(name, f"is required with {switch} {value}")
-        if not used and given is not None and math.prod(np.shape(given)) > 0:
+        if not used and given is not None and math.prod(given.shape if torch_of(given) else np.shape(given)) > 0:
             raise BadArgumentError(name, f"has no use with {switch} {value}")
 
 
@@ -108,9 +108,11 @@ def leading_channels(name: str, cache: Cache, width: int) -> Array:
     return cache.data[:, :, : width // strip]
 
 
-def integers(name: str, given: Any, meaning: str, count: int | None) -> Array:
-    """Lengths or flags, given as a list or an array."""
-    if isinstance(given, list | tuple):
+def integers(name: str, given: Any, meaning: str, count: int | None, like: Array = None) -> Array:
+    """Lengths or flags, given as a list or an array. A list joins the graph if `like` is traced."""
+    if isinstance(given, (list, tuple)) and is_traced(like):
+        given = like.new_tensor(given, dtype=library(like).int64)
+    elif isinstance(given, (list, tuple)):
         given = np.array(given) if given else np.zeros(0, np.int32)
     if dtype_of(given) == "bool":
         given = cast(given, "int32")
@@ -151,16 +153,17 @@ def compact(
 
     Lengths on the host are checked and then sent to the device. Lengths on a GPU stay there.
     """
-    lengths = integers("context_lens", context_lens, "[batch]", None)
+    lengths = integers("context_lens", context_lens, "[batch]", None, q)
     plain_decode = heads is None and q_lens is None and run_status is None
-    if plain_decode and on_host(lengths) and len(lengths) == len(q) and to_numpy(lengths).min(initial=1) > 0:
+    readable = on_host(lengths) and not is_traced(lengths)
+    if plain_decode and readable and len(lengths) == len(q) and to_numpy(lengths).min(initial=1) > 0:
         return Sequences(beside(q, lengths), None, len(q))
-    batch, rest = divmod(len(lengths), heads or 1)
-    if rest:
+    batch = len(lengths) // (heads or 1)
+    if len(lengths) % (heads or 1) != 0:
         raise BadArgumentError("context_lens", f"has {len(lengths)} entries, expected {heads} for each sequence")
     given = [lengths.reshape(batch, heads or 1)]
     for name, values in (("q_lens", q_lens), ("batch_run_status", run_status)):
-        given.append(None if values is None else integers(name, values, "[batch]", batch))
+        given.append(None if values is None else integers(name, values, "[batch]", batch, q))
     present = [values for values in given if values is not None]
     if on_host(q) and not all(map(on_host, present)):
         raise BadArgumentError("context_lens", "and the other lengths must be on the host, as the queries are")

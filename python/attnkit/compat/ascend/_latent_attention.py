@@ -41,7 +41,7 @@ _NAMES = {
 
 def _lift_masks(options: dict[str, Any], q: Array, sequences: Sequences, status: Any) -> None:
     """Where the status is 0, zeroes the mask and moves each query to the last position, which sees every key."""
-    masked = beside(q, integers("mask_use_status", status, "[batch]", len(sequences.kv_lens))) != 0
+    masked = beside(q, integers("mask_use_status", status, "[batch]", len(sequences.kv_lens), q)) != 0
     where = library(q).where
     if (offsets := sequences.cu_seqlens_q) is not None and len(q) > 0:
         requests, places = owners(offsets, len(q))

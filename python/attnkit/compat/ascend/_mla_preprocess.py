@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from ... import _preprocess
-from ..._arrays import last_extent, shape_of, torch_of
+from ..._arrays import is_traced, last_extent, shape_of, torch_of
 from ..._mla_weights import MlaWeights, Projection, WeightLayout
 from ..._types import Array, Cache, Context, Layout, Pairing
 from .._translate import BadArgumentError, called_as, cast, check_shape, check_type
@@ -98,7 +98,7 @@ def _cache(cache_mode: int, data: Array, rope: Array, scale: Array, rank: int, r
 
 
 def _check_same(name: str, out: Array, cache_name: str, cache: Array) -> None:
-    if out is cache or _used(out) is None:
+    if out is cache or _used(out) is None or is_traced(out):
         return
     addresses = {each.data_ptr() if torch_of(each) else each.ctypes.data for each in (out, cache)}
     if len(addresses) > 1 or shape_of(out) != shape_of(cache):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import dtype_of, empty, shape_of, torch_of
+from ..._arrays import dtype_of, empty, is_traced, shape_of, torch_of
 from ..._attention import sparse_mla_attention
 from ..._calls import make_plan
 from ..._types import Array, Context, IndexMode, KeyStream
@@ -426,7 +426,7 @@ def sparse_flash_mla_metadata(
             indexed = any(topk for _, _, topk in streams)
             tokens = (_packed_tokens(cu_seqlens_q, sides, max_seqlen_q, indexed, context),)
         known = [extent for extent in tokens if extent is not None]
-        if batch is None or len(known) < len(tokens):
+        if batch is None or len(known) < len(tokens) or is_traced(like):
             return empty("", like, (0,), "int32")
         q = _stand_in(like, "bfloat16", *known, num_heads_q, head_dim)
         stand_ins = [_stand_in_stream(side, q, batch, layout_kv, longest, topk) for side, longest, topk in streams]
