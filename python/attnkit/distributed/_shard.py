@@ -1,0 +1,152 @@
+"""Restates a call on a whole request as a call on the pages that this rank holds.
+
+Those pages, in their order, make a shorter stream. `Shard.count` maps a position to the number of held rows before it,
+which turns any range of true positions into a range of that stream. Nothing here waits for a GPU.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .._types import Cache, IndexMode, KeyStream, Layout, MaskRows
+from ..compat._translate import owners
+
+_UNBOUNDED = 2**30  # beyond every position
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """For each query token [Q]: its request, its distance from the request's end, and whether it is no padding."""
+
+    request: torch.Tensor
+    from_end: torch.Tensor
+    used: torch.Tensor
+
+    @classmethod
+    def of(cls, q: torch.Tensor, cu_seqlens_q: torch.Tensor | None, q_lens: torch.Tensor | None) -> "Tokens":
+        if cu_seqlens_q is not None:
+            request, place = owners(cu_seqlens_q, len(q))
+            counts = cu_seqlens_q.diff()
+        else:
+            each = q.shape[1] if q.ndim == 4 else 1
+            token = torch.arange(len(q) * each, device=q.device).view(q.shape[:-2])
+            request, place = token // each, token % each
+            counts = torch.full((len(q),), each, device=q.device)
+        from_end = (counts if q_lens is None else q_lens)[request] - place
+        return cls(request, from_end, from_end > 0)
+
+
+class Shard:
+    """This rank's part of a paged stream, and the true positions `begin` to `end` that each token sees of the whole."""
+
+    def __init__(self, stream: KeyStream, tokens: Tokens, kv_starts: torch.Tensor | None = None) -> None:
+        self.stream, self.tokens = stream, tokens
+        cache = stream.cache if isinstance(stream.cache, Cache) else Cache(stream.cache)
+        self.page_size: int = max(cache.data.shape[1 if cache.layout is Layout.BSND else -2], 1)
+        table: Any = stream.page_table
+        self.capacity = table.shape[1] * self.page_size
+        self.held = torch.nn.functional.pad(table >= 0, (0, 1))
+        self.held_before = self.held.cumsum(1) - self.held.long()
+        self.columns = (table < 0).byte().argsort(dim=1, stable=True)
+        self.table = table.gather(1, self.columns)
+
+        requests = torch.arange(len(table), device=table.device)
+        lens = torch.full_like(requests, self.capacity) if stream.kv_lens is None else stream.kv_lens.long()
+        lens = lens.clamp(0, self.capacity)
+        self.lens = self.count(requests, lens)
+
+        covered = lens * stream.ratio + (0 if stream.residual is None else stream.residual)
+        given = stream.q_positions
+        self.position = covered[tokens.request] - tokens.from_end if given is None else given.long()
+        self.left, self.right = (min(side, _UNBOUNDED) for side in stream.window)
+        if stream.causal:
+            self.right = 0
+        self.end = lens[tokens.request] * tokens.used
+        if self.right >= 0:
+            self.end = self.end.minimum((self.position + self.right + 1).clamp(min=0) // stream.ratio)
+        begin = torch.zeros_like(self.end) if kv_starts is None else kv_starts[tokens.request].long()
+        if self.left >= 0:
+            begin = begin.maximum(self.position - self.left)
+        self.begin = begin.clamp(min=0).minimum(self.end)
+        self.local_begin, self.local_end = self.count(tokens.request, torch.stack([self.begin, self.end]))
+
+    def count(self, request: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        """How many rows before `position`, which is 0 to the capacity, are held here."""
+        column, offset = position // self.page_size, position % self.page_size
+        return self.held_before[request, column] * self.page_size + self.held[request, column] * offset
+
+    def true_positions(self, local: torch.Tensor) -> torch.Tensor:
+        """Of local positions [Q, K] that are within the capacity."""
+        columns = self.columns[self.tokens.request[..., None], local // self.page_size]
+        return torch.add(columns * self.page_size, local % self.page_size)
+
+    def range_tally(self) -> torch.Tensor:
+        """[2, Q]: how many rows each token selects here, and in all."""
+        return torch.stack([self.local_end - self.local_begin, self.end - self.begin])
+
+    def local_stream(self) -> tuple[KeyStream, torch.Tensor]:
+        """A stream that selects the same rows of this rank's cache, and the tally of them."""
+        stream, local = self.stream, KeyStream(self.stream.cache, self.table, self.lens)
+        if stream.indices is not None:
+            indices, entries = stream.indices.long(), torch.arange(stream.indices.shape[-1], device=self.end.device)
+            listed = (indices >= self.begin[..., None]) & (indices < self.end[..., None])
+            if stream.index_lens is not None:
+                listed &= entries < stream.index_lens[..., None]
+            request, indices = self.tokens.request[..., None], indices * listed
+            here = listed & self.held[request, indices // self.page_size]
+            # With this rank's entries first, a kernel does only this rank's share of the work.
+            lists = self.count(request, indices).where(here, -1).sort(descending=True).values
+            return replace(local, indices=lists, index_lens=here.sum(-1)), torch.stack([here, listed]).sum(-1)
+        if self.left >= 0:  # the window holds a different number of local rows for each token
+            width = min(self.left + self.right + 1, self.capacity) if self.right >= 0 else self.capacity
+            lists = self.local_begin[..., None] + torch.arange(width, device=self.end.device)
+            local = replace(local, indices=lists, index_lens=self.local_end - self.local_begin)
+        elif self.right >= 0:
+            local = replace(local, causal=True, q_positions=self.local_end - 1)
+        return local, self.range_tally()
+
+    def local_mask(self, mask: torch.Tensor, rows: MaskRows) -> torch.Tensor:
+        """The mask with a row for each token, and a column for each local position."""
+        tokens = self.end.shape
+        if rows is not MaskRows.TOKEN:
+            mask = mask[(self.tokens.request if rows is MaskRows.REQUEST else self.position).clamp(0, len(mask) - 1)]
+        if mask.ndim == len(tokens) + 1:
+            mask = mask.unsqueeze(-2)
+        heads, width = mask.shape[-2:]
+        local = torch.arange(min(width, self.capacity), device=mask.device)
+        columns = self.true_positions(local).clamp(max=width - 1).unsqueeze(-2)
+        return mask.expand(*tokens, heads, width).gather(-1, columns.expand(*tokens, heads, len(local)))
+
+    def local_paged_call(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of `paged_attention` or `mla_attention`, for this rank's pages."""
+        local = {name: value for name, value in arguments.items() if name not in ("causal", "window", "q_positions")}
+        if "mask" in local:
+            local["mask"] = self.local_mask(local["mask"], local.pop("mask_rows", MaskRows.TOKEN))
+        if self.left < 0:
+            if "kv_starts" in local:
+                requests = torch.arange(len(self.lens), device=self.lens.device)
+                local["kv_starts"] = self.count(requests, local["kv_starts"].long().clamp(0, self.capacity))
+            if self.right >= 0:
+                local.update(causal=True, q_positions=self.local_end - 1)
+            return local | {"page_table": self.table, "kv_lens": self.lens}
+
+        # No one window fits every token's local rows, so each token becomes a request with a range of its own.
+        request, axes = self.tokens.request.flatten(), self.end.ndim
+        for name in ("q", "q_rope", "q_scale", "mask", "out", "lse"):
+            if name in local and local[name].ndim > axes:
+                local[name] = local[name].flatten(0, axes - 1)
+        if "request_scale" in local:
+            local["request_scale"] = local["request_scale"][request]
+        return local | {
+            "page_table": self.table[request],
+            "kv_starts": self.local_begin.flatten(),
+            "kv_lens": self.local_end.flatten(),
+            "cu_seqlens_q": None,
+            "q_lens": None,
+        }
+
+
+def names_slots(stream: KeyStream) -> bool:
+    """Slots belong to one rank's cache, so such a stream is local already."""
+    return stream.index_mode is IndexMode.PHYSICAL
