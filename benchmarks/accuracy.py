@@ -60,9 +60,8 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     batch, tokens, heads, width = q.shape
     k, v = k.transpose(1, 2), v.transpose(1, 2)
     if tokens > 1:
-        return functional.scaled_dot_product_attention(q.transpose(1, 2), k, v, enable_gqa=True, **options).swapaxes(
-            1, 2
-        )
+        out = functional.scaled_dot_product_attention(q.transpose(1, 2), k, v, enable_gqa=True, **options)
+        return out.transpose(1, 2)
     rows = q.reshape(batch, k.shape[1], -1, width)
     return functional.scaled_dot_product_attention(rows, k, v, **options).reshape(batch, 1, heads, -1)
 
@@ -93,8 +92,14 @@ def cached(rows: Tensor, storage: torch.dtype | Format | None) -> tuple[Cache, T
 
 
 def decode(name: str, q: Tensor, k: Tensor, v: Tensor, storage: torch.dtype | None = None) -> Case:
+    """Each token of q is a step of its own, on all the keys."""
     (k_cache, k), (v_cache, v) = cached(k, storage), cached(v, storage)
-    return Case(name, partial(attnkit.paged_attention, q, k_cache, v_cache, *paging(k)), sdpa, (q, k, v))
+
+    def ours(context: Context) -> Tensor:
+        keys = (k_cache, v_cache, *paging(k))
+        return torch.cat([attnkit.paged_attention(step, *keys, context=context) for step in q.split(1, 1)], 1)
+
+    return Case(name, ours, lambda q, k, v: torch.cat([sdpa(step, k, v) for step in q.split(1, 1)], 1), (q, k, v))
 
 
 def prefill(name: str, q: Tensor, k: Tensor, v: Tensor) -> Case:
@@ -230,8 +235,8 @@ def all_cases(draw: Inputs, activations: tuple[Tensor, ...]) -> Iterator[Case]:
     if activations:
         q, k, v = (x.to(draw.device, draw.dtype) for x in activations)
         yield prefill("GPT-2, prefill", q, k, v)
-        yield decode("GPT-2, decode", q[:, -1:], k, v)
-        yield decode("GPT-2, decode, float8 cache", q[:, -1:], k, v, torch.float8_e4m3fn)
+        yield decode("GPT-2, decode", q[:, -32:], k, v)
+        yield decode("GPT-2, decode, float8 cache", q[:, -32:], k, v, torch.float8_e4m3fn)
     for group in (attention_cases, row_cases, sparse_input_cases, layer_cases):
         yield from group(draw)
 

@@ -29,3 +29,8 @@ def test_cache_error(capsys):
     run("cache_error.py", __file__, f"--model={pretrained_folder()}", "--tokens=32")
     plain, int8, float8 = (float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:])
     assert plain < 1e-4 and 0 < int8 < float8 < 0.1
+
+
+def test_tiny_call(capsys):
+    run("tiny_call.py", "--calls=1", "--rounds=1")
+    assert capsys.readouterr().out.count("times torch's") == 3
