@@ -19,8 +19,10 @@ CUDAARCHS ?= $(if $(shell command -v nvidia-smi),,80)
 BIN := $(abspath $(VENV))/bin
 # Not an export, which make itself ignores when it looks for a command.
 RUN := PATH="$(BIN):$$PATH"
-INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(RUN) python -m pip install --quiet --disable-pip-version-check --no-compile
 HAS_GPU := $(RUN) python -c 'import attnkit, sys; sys.exit(len(attnkit.devices()) == 1)'
+# The workers share the cores, so their threads must not spin. A file's tests share reference results.
+CPU_SUITE := OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 4 --dist loadfile
 GPU_SUITE := $(RUN) python -m pytest --device cuda
 DEFINES := -Ccmake.define.ATTNKIT_CUDA=$(CUDA) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	$(if $(CUDAARCHS),-Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)")
@@ -34,7 +36,7 @@ bench: build
 test: EXTRAS = [test]
 test: cpp-tests
 	$(RUN) ctest --test-dir $(BUILD) --output-on-failure
-	$(RUN) python -m pytest
+	$(RUN) $(CPU_SUITE)
 	@if $(HAS_GPU); then $(GPU_SUITE); else echo "There is no GPU, so the CUDA kernels were not run."; fi
 
 test-gpu: EXTRAS = [test]

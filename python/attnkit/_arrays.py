@@ -78,7 +78,8 @@ def cache_width(cache: Cache | Array) -> int:
         return last_extent(cache)
     if cache.format in _PACKED_WIDTHS:
         return _PACKED_WIDTHS[cache.format]
-    shapes = [shape for part in (cache.data, cache.rope) if len(shape := shape_of(part)) > 1]
+    # Under Python 3.11, torch.compile cannot trace a := in a comprehension.
+    shapes = [shape for shape in (shape_of(cache.data), shape_of(cache.rope)) if len(shape) > 1]
     return sum(shape[-1] * (shape[-3] if cache.layout is Layout.NZ and len(shape) > 2 else 1) for shape in shapes)
 
 
