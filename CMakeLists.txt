@@ -17,6 +17,9 @@ target_compile_options(attnkit_internal INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fno-math-errno>)
 # A parent project that chose no build type would otherwise get unoptimised kernels without a word.
 target_compile_options(attnkit_internal INTERFACE $<$<CONFIG:>:-O3>)
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize=)
+  target_compile_definitions(attnkit_internal INTERFACE ATTNKIT_SANITIZED)
+endif()
 
 file(GLOB operator_sources CONFIGURE_DEPENDS src/ops/*.cpp)
 add_library(attnkit STATIC ${operator_sources})

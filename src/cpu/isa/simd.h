@@ -20,7 +20,11 @@
 #include ATTNKIT_ISA_HEADER(ATTNKIT_ISA)
 
 // Before a loop over a block of registers, whose count the compiler knows.
+#ifdef ATTNKIT_SANITIZED  // with a check at each access, unrolled kernels take many minutes to compile
+#define ATTNKIT_UNROLL
+#else
 #define ATTNKIT_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
