@@ -1,4 +1,4 @@
-// Replaces operator new, to count or refuse its calls. The array and nothrow forms call these.
+// Replaces operator new, to count or refuse its calls. A sanitizer's own array forms would bypass the plain ones.
 #include <atomic>
 #include <cstddef>
 #include <cstdlib>
@@ -23,7 +23,10 @@ void* operator new(size_t bytes, std::align_val_t alignment) {
   throw std::bad_alloc();
 }
 void* operator new(size_t bytes) { return operator new (bytes, std::align_val_t{alignof(std::max_align_t)}); }
+void* operator new[](size_t bytes) { return operator new(bytes); }
 
+void operator delete[](void* memory) noexcept { std::free(memory); }
+void operator delete[](void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
 void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept { std::free(memory); }
