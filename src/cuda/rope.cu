@@ -11,6 +11,7 @@ namespace cuda {
 namespace {
 
 constexpr int kRopeThreads = 256;
+constexpr int kMostBlockRows = kRopeThreads;
 
 template <int kRun>
 __device__ __forceinline__ void load_run(const View& view, RowIndex row, int channel, float* x) {
@@ -39,13 +40,11 @@ __device__ __forceinline__ void store_run(const View& view, RowIndex row, int ch
   }
 }
 
-// A row's first threads each turn kRun pairs, and the others copy up to two runs.
+// A block copies its rows' plain channels, and then turns the rotary ones, kRun pairs to a thread.
 struct RopeShares {
-  int turns = 0;
+  int turns = 0;  // in a row
   int copied_runs = 0;
-
-  ATTNKIT_INLINE int threads() const { return turns + ceil_div(copied_runs, 2); }
-  ATTNKIT_INLINE int rows_per_block() const { return max_of(kRopeThreads / threads(), 1); }
+  int block_rows = 0;
 };
 
 template <int kRun>
@@ -77,29 +76,56 @@ __device__ __forceinline__ void turn_runs(const RopeProblem& problem, RowIndex r
   store_run<kRun>(problem.rows.out, row, second, x + kRun);
 }
 
+// For rows of one type in x and out. Their addresses are worked out once, as that costs more than moving a vector.
+__device__ __forceinline__ void copy_vectors(const RowMap& rows, int first_row, int count, int channel,
+                                             unsigned row_vectors) {
+  constexpr int kLoads = 4;  // in flight, for each thread
+  __shared__ const uint4* sources[kMostBlockRows];
+  __shared__ uint4* targets[kMostBlockRows];
+  if (const int thread = ptx::thread_index(); thread < count) {
+    const RowIndex row = rows.index(first_row + thread);
+    sources[thread] = rows.x.at<uint4>(row.batch, row.token, row.head, channel);
+    targets[thread] = rows.out.at<uint4>(row.batch, row.token, row.head, channel);
+  }
+  __syncthreads();
+  const unsigned items = count * row_vectors;
+  for (unsigned first = threadIdx.x; first < items; first += kLoads * kRopeThreads) {
+    uint4 vectors[kLoads];
+    uint4* to[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const unsigned item = min_of(first + i * kRopeThreads, items - 1);
+      vectors[i] = sources[item / row_vectors][item % row_vectors];
+      to[i] = targets[item / row_vectors] + item % row_vectors;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (first + i * kRopeThreads < items) *to[i] = vectors[i];
+    }
+  }
+}
+
 template <int kRun>
 __global__ void __launch_bounds__(kRopeThreads) rope_kernel(RopeProblem problem, RopeShares shares) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const RowMap& rows = problem.rows;
-  const int first_row = static_cast<int>(blockIdx.x) * shares.rows_per_block();
-  const int items = min_of(shares.rows_per_block(), rows.count - first_row) * shares.threads();
-  for (int item = ptx::thread_index(); item < items; item += kRopeThreads) {
-    const RowIndex row = rows.index(first_row + item / shares.threads());
-    const int share = item % shares.threads();
-    if (share < shares.turns) {
-      turn_runs<kRun>(problem, row, share * kRun);
-      continue;
+  const int first_row = static_cast<int>(blockIdx.x) * shares.block_rows;
+  const int count = min_of(shares.block_rows, rows.count - first_row);
+  const int rest = problem.first == 0 ? 2 * problem.pairs : 0;
+  if (kRun == kChunk && rows.x.dtype == rows.out.dtype && shares.copied_runs > 0) {
+    copy_vectors(rows, first_row, count, rest, shares.copied_runs * element_bytes(rows.x.dtype) / 2);
+  } else {
+    for (int item = ptx::thread_index(); item < count * shares.copied_runs; item += kRopeThreads) {
+      const RowIndex row = rows.index(first_row + item / shares.copied_runs);
+      const int channel = rest + item % shares.copied_runs * kRun;
+      float x[kRun];
+      load_run<kRun>(rows.x, row, channel, x);
+      store_run<kRun>(rows.out, row, channel, x);
     }
-    // An odd run out is copied twice.
-    const int run = share - shares.turns;
-    const int other = min_of(run + shares.threads() - shares.turns, shares.copied_runs - 1);
-    const int rest = problem.first == 0 ? 2 * problem.pairs : 0;
-    float x[2 * kRun];
-    load_run<kRun>(rows.x, row, rest + run * kRun, x);
-    load_run<kRun>(rows.x, row, rest + other * kRun, x + kRun);
-    store_run<kRun>(rows.out, row, rest + run * kRun, x);
-    store_run<kRun>(rows.out, row, rest + other * kRun, x + kRun);
+  }
+  for (int item = ptx::thread_index(); item < count * shares.turns; item += kRopeThreads) {
+    turn_runs<kRun>(problem, rows.index(first_row + item / shares.turns), item % shares.turns * kRun);
   }
 }
 
@@ -136,10 +162,12 @@ CallInfo run(const CudaCall& call, const RopeProblem& problem) {
       holds_vectors(rows) && problem.pairs % kChunk == 0 && holds_vectors(problem.cos) && holds_vectors(problem.sin);
   const CallInfo info{gpu.kernel_name(vectors ? "rope" : "rope_unaligned")};
   const int length = vectors ? kChunk : 1;
-  const RopeShares shares{problem.pairs / length, rows.in_place() ? 0 : (rows.width - 2 * problem.pairs) / length};
-  if (call.context.stage != Stage::kRun || shares.threads() == 0) return info;
+  RopeShares shares{problem.pairs / length, rows.in_place() ? 0 : (rows.width - 2 * problem.pairs) / length};
+  if (call.context.stage != Stage::kRun || shares.turns + shares.copied_runs == 0) return info;
+  // A turn for every thread, unless that leaves multiprocessors idle.
+  shares.block_rows = max_of(min_of(kMostBlockRows / max_of(shares.turns, 1), rows.count / gpu.multiprocessors()), 1);
   gpu.launch(vectors ? rope_kernel<kChunk> : rope_kernel<1>,
-             {dim3(ceil_div(rows.count, shares.rows_per_block())), kRopeThreads, 0, true}, problem, shares);
+             {dim3(ceil_div(rows.count, shares.block_rows)), kRopeThreads, 0, true}, problem, shares);
   return info;
 }
 
