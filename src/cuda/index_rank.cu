@@ -14,6 +14,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kTileKeys = 16;
 constexpr int kStageKeys = kWarps * kTileKeys;
+constexpr int kWindowStages = 8;             // whose slots are looked up together
 constexpr int kBlocksPerMultiprocessor = 2;  // all that the registers allow
 // A block's keys repay loading q, but are few enough to balance requests of different lengths.
 constexpr int kLeastBlockKeys = 256;
@@ -60,6 +61,14 @@ __global__ void __launch_bounds__(32 * kPackedHeadsPerBlock) pack_kernel(IndexPr
   }
 }
 
+// Where the keys of the stages in flight lie. Scales are needed until a stage is scored, which may be a window later.
+struct Windows {
+  const char* rows[kWindowStages][kStageKeys];
+  float scales[2 * kWindowStages][kStageKeys];
+};
+
+__device__ __forceinline__ Windows& windows() { return *reinterpret_cast<Windows*>(ptx::dynamic_shared()); }
+
 template <DType kKeys, int kWidth>
 struct Tiling {
   static constexpr bool kFloat8 = kKeys == DType::kFloat8E4M3;
@@ -71,61 +80,90 @@ struct Tiling {
   static constexpr int kSteps = kWidth / 16;
   static constexpr int kHeads = 8192 / kWidth;  // that fill 128 registers
   static constexpr int kStages = kRowBytes == 128 ? 5 : 3;
-  static constexpr int kStageBytes = kStageKeys * (kRowBytes + 4);  // codes, then scales
-  static constexpr int kSharedBytes = kStages * kStageBytes;
+  static constexpr int kStageBytes = kStageKeys * kRowBytes;
+  static constexpr int kSharedBytes = sizeof(Windows) + kStages * kStageBytes;
+  static_assert(kStages <= kWindowStages);
 
   // Eight lanes read four chunks from each of two neighbouring keys at once, so odd keys swap halves of each 128 bytes.
-  static __device__ __forceinline__ char* chunk(char* stage, int key, int index) {
-    return stage + key * kRowBytes + (index ^ (key & 1) * 4) * 16;
-  }
-  static __device__ __forceinline__ float* scale(char* stage, int key) {
-    return reinterpret_cast<float*>(stage + kStageKeys * kRowBytes) + key;
+  static __device__ __forceinline__ int chunk(int key, int index) {
+    return key * kRowBytes + (index ^ (key & 1) * 4) * 16;
   }
 };
 
-// A warp copies its tile of a stage. A key without a slot becomes zeros with a scale of NaN, and so ranks last.
-template <class T>
-__device__ __forceinline__ void load_stage(const Stream& stream, const KeySpan& span, Range positions, bool aligned,
-                                           char* stage) {
+// A warp finds its tiles of a window. A key without a slot becomes zeros with a scale of NaN, and so ranks last.
+__device__ __forceinline__ void look_up(const Stream& stream, const KeySpan& span, Range positions,
+                                        unsigned first_stage) {
   const RowPart& part = stream.keys.main;
-  const int lane = ptx::thread_index() % 32;
-  const int first_key = ptx::thread_index() / 32 * kTileKeys;
-  const int own_key = first_key + lane % kTileKeys;
-  const Slot slot = own_key < positions.size() ? stream.locate(span, positions.begin + own_key) : Slot{};
-  if (lane < kTileKeys) {
-    if (slot && part.scales) {
-      ptx::copy_async<4>(ptx::shared_address(T::scale(stage, own_key)), part.scales.at(slot.page, slot.offset));
-    } else {
-      *T::scale(stage, own_key) = slot ? part.uniform_scale : score_of(0);
-    }
-  }
-  const auto own_row = slot ? reinterpret_cast<uint64_t>(part.row(slot, 0)) : 0;
-  const int chunk = lane % T::kChunks;
-  const int channel = chunk * T::kChunkChannels;
-  const auto row_of = [&](int key) { return reinterpret_cast<const char*>(__shfl_sync(~0U, own_row, key)); };
-  if (aligned) {
-    const int64_t offset = part.channel_offset(channel);
+  const int key = ptx::thread_index() / 32 * kTileKeys + ptx::thread_index() % kTileKeys;
+  const int odd = ptx::thread_index() / kTileKeys % 2;
+  Slot slots[kWindowStages / 2];
 #pragma unroll
-    for (int i = 0; i < kTileKeys; i += 32 / T::kChunks) {
-      const int key = i + lane / T::kChunks;
-      const char* row = row_of(key);
-      const bool valid = row && channel < part.width;
-      ptx::copy_async(ptx::shared_address(T::chunk(stage, first_key + key, chunk)),
-                      valid ? row + offset : part.codes.data, valid);
-    }
-    return;
+  for (int i = 0; i < kWindowStages / 2; ++i) {
+    const int place = static_cast<int>(first_stage + 2 * i + odd) * kStageKeys + key;
+    slots[i] = stream.locate(span, positions.begin + min_of(place, positions.size() - 1));
   }
-  using Element = std::conditional_t<T::kFloat8, uint8_t, uint16_t>;
-#pragma unroll 1
-  for (int key = lane / T::kChunks; key < kTileKeys; key += 32 / T::kChunks) {
-    const char* row = row_of(key);
-    auto* to = reinterpret_cast<Element*>(T::chunk(stage, first_key + key, chunk));
-#pragma unroll 4
-    for (int c = channel; c < channel + T::kChunkChannels; ++c) {
-      to[c - channel] = row && c < part.width ? *reinterpret_cast<const Element*>(row + part.channel_offset(c)) : 0;
+#pragma unroll
+  for (int i = 0; i < kWindowStages / 2; ++i) {
+    const Slot slot = slots[i];
+    windows().rows[2 * i + odd][key] = slot ? part.row(slot, 0) : nullptr;
+    float* scale = &windows().scales[first_stage % (2 * kWindowStages) + 2 * i + odd][key];
+    if (slot && part.scales) {
+      ptx::copy_async<4>(ptx::shared_address(scale), part.scales.at(slot.page, slot.offset));
+    } else {
+      *scale = slot ? part.uniform_scale : score_of(0);
     }
   }
+  __syncwarp();
 }
+
+// A lane copies one chunk of several neighbouring keys in its warp's tile.
+template <class T>
+class TileLoader {
+ public:
+  __device__ __forceinline__ explicit TileLoader(const RowPart& part)
+      : part_(part),
+        first_key_(static_cast<int>(threadIdx.x / T::kChunks * kKeys)),
+        chunk_(static_cast<int>(threadIdx.x % T::kChunks)),
+        offset_(part.channel_offset(channel())) {}
+
+  __device__ __forceinline__ void load(unsigned stage, bool aligned, char* memory) const {
+    const char* const* rows = &windows().rows[stage % kWindowStages][first_key_];
+    if (!aligned) return gather(rows, memory);
+    const char* own[kKeys];
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) own[i] = rows[i];
+    const uint32_t to = ptx::shared_address(memory) + first_key_ * T::kRowBytes;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      const auto from = reinterpret_cast<intptr_t>(own[i]) + offset_;
+      ptx::copy_async(to + T::chunk(i, chunk_), reinterpret_cast<const void*>(from), own[i] && channel() < part_.width);
+    }
+  }
+
+ private:
+  static constexpr int kKeys = kTileKeys * T::kChunks / 32;
+
+  __device__ __forceinline__ int channel() const { return chunk_ * T::kChunkChannels; }
+
+  __device__ __forceinline__ void gather(const char* const* rows, char* memory) const {
+    using Element = std::conditional_t<T::kFloat8, uint8_t, uint16_t>;
+#pragma unroll 1
+    for (int i = 0; i < kKeys; ++i) {
+      const char* row = rows[i];
+      auto* to = reinterpret_cast<Element*>(memory + T::chunk(first_key_ + i, chunk_));
+#pragma unroll 4
+      for (int j = 0; j < T::kChunkChannels; ++j) {
+        const int c = channel() + j;
+        to[j] = row && c < part_.width ? *reinterpret_cast<const Element*>(row + part_.channel_offset(c)) : 0;
+      }
+    }
+  }
+
+  const RowPart& part_;
+  const int first_key_;
+  const int chunk_;
+  const int64_t offset_;
+};
 
 // Some of a token's heads, as the second operands of mma. Lane 4g + t holds head g of every 8, at the channels of
 // chunks t, t + 4 ... of a key.
@@ -156,25 +194,25 @@ struct Heads {
   }
 
   // Scores a tile. Lanes 4g and 4g + 1 return the scores of its keys g and g + 8.
-  __device__ __forceinline__ float score(char* stage, int first_key) const {
-    const int lane = ptx::thread_index() % 32;
+  __device__ __forceinline__ float score(const char* tile, const float* tile_scales) const {
+    const int lane = static_cast<int>(threadIdx.x % 32);
     uint32_t keys[T::kSteps][4];
     float scales[2];
+    float signs[2];  // a scale's sign cannot pass the rectifier
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int key = first_key + 8 * half + lane / 4;
-      scales[half] = *T::scale(stage, key);
-      // A scale's sign cannot pass the rectifier, so it goes with the codes.
-      const uint32_t signs = scales[half] < 0 ? 0x80808080 : 0;
+      const int key = 8 * half + lane / 4;
+      scales[half] = tile_scales[key];
+      signs[half] = scales[half] < 0 ? -1.F : 1.F;
 #pragma unroll
       for (int i = 0; i < T::kChunks / 4; ++i) {
-        const uint4 raw = *reinterpret_cast<const uint4*>(T::chunk(stage, key, 4 * i + lane % 4));
+        const uint4 raw = *reinterpret_cast<const uint4*>(tile + T::chunk(key, 4 * i + lane % 4));
         const uint32_t words[] = {raw.x, raw.y, raw.z, raw.w};
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
           if constexpr (T::kFloat8) {
-            keys[4 * i + w][half] = ptx::float8_pair_to_float16(words[w] ^ signs);
-            keys[4 * i + w][half + 2] = ptx::float8_pair_to_float16((words[w] ^ signs) >> 16);
+            keys[4 * i + w][half] = ptx::float8_pair_to_float16(words[w]);
+            keys[4 * i + w][half + 2] = ptx::float8_pair_to_float16(words[w] >> 16);
           } else {
             keys[2 * i + w / 2][half + w % 2 * 2] = words[w];
           }
@@ -198,7 +236,7 @@ struct Heads {
       for (int i = 0; i < 4 * kTilesPerBlock; ++i) {
         const float dot = dots[i / 4][i % 4];
         const float2 weight = weights[first + i / 4];
-        sums[i / 2 % 2] = fmaf(dot + fabsf(dot), i % 2 ? weight.y : weight.x, sums[i / 2 % 2]);
+        sums[i / 2 % 2] = fmaf(fmaf(dot, signs[i / 2 % 2], fabsf(dot)), i % 2 ? weight.y : weight.x, sums[i / 2 % 2]);
       }
     }
     const bool odd = lane % 2;
@@ -232,7 +270,7 @@ __device__ __forceinline__ Share find_share(const IndexProblem& problem, const I
     if (own.size() > 0) all = {min_of(all.begin, own.begin), max_of(all.end, own.end)};
   }
   if (all.size() <= 0) return {};
-  const int wanted = clamp_to(ceil_div(all.size(), even_splits), kLeastBlockKeys, kMostBlockKeys);
+  const int wanted = clamp_to(ceil_div(all.size(), even_splits), kLeastBlockKeys, batch.tune_keys);
   const int keys = round_up(max_of(wanted, ceil_div(all.size(), static_cast<int>(gridDim.y))), kStageKeys);
   const int skipped = static_cast<int>(blockIdx.y) * keys;
   if (skipped >= all.size()) return {};
@@ -258,10 +296,15 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerMultiprocessor)
   uint32_t* const ranks = batch.ranks + int64_t{row} * batch.pitch;
 
   const int stages = ceil_div(share.positions.size(), kStageKeys);
-  const auto memory = [](int stage) { return ptx::dynamic_shared() + stage % T::kStages * T::kStageBytes; };
+  const auto memory = [](unsigned stage) {
+    return ptx::dynamic_shared() + sizeof(Windows) + stage % T::kStages * T::kStageBytes;
+  };
+  const TileLoader<T> loader(problem.keys.keys.main);
   const auto load = [&](int stage) {
-    const Range rest{share.positions.begin + stage * kStageKeys, share.positions.end};
-    if (stage < stages) load_stage<T>(problem.keys, span, rest, aligned, memory(stage));
+    if (stage < stages) {
+      if (stage % kWindowStages == 0) look_up(problem.keys, span, share.positions, stage);
+      loader.load(stage, aligned, memory(stage));
+    }
     ptx::commit_copies();
   };
 
@@ -280,7 +323,8 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerMultiprocessor)
       for (int key = first_key; key < first_key + tokens * kTileKeys; key += kTileKeys) {
         const int first = share.positions.begin + stage * kStageKeys + key;
         if (first >= own.end || first + kTileKeys <= own.begin) continue;
-        const float score = heads.score(memory(stage), key);
+        const float score =
+            heads.score(memory(stage) + key * T::kRowBytes, &windows().scales[stage % (2U * kWindowStages)][key]);
         const int position = first + lane / 4 + lane % 2 * 8;
         if (lane % 4 >= 2 || !own.contains(position)) continue;
         uint32_t& rank = ranks[position - own.begin];
@@ -299,7 +343,7 @@ void launch(const Gpu& gpu, const IndexProblem& problem, const IndexBatch& batch
   const int tokens_per_request = clamp_to(problem.rows() / problem.queries.requests, 1, kWarps);
   const int even_splits = max_of(at_once / ceil_div(batch.rows, tokens_per_request), 1);
   const int capacity = problem.keys.capacity;
-  const int uneven_splits = min_of(ceil_div(capacity, kMostBlockKeys), kMostBlocks / batch.rows);
+  const int uneven_splits = min_of(ceil_div(capacity, batch.tune_keys), kMostBlocks / batch.rows);
   const int splits = min_of(max_of(even_splits, uneven_splits), ceil_div(capacity, kLeastBlockKeys));
   gpu.launch(rank_kernel<T>, {dim3(batch.rows, splits), 32 * kWarps, T::kSharedBytes, true}, problem, batch,
              even_splits, has_aligned_keys(problem));
