@@ -17,6 +17,7 @@ from mla_layer_cases import (
     Layer,
     assert_rows,
     make_weights,
+    map_projections,
     projection,
     stored_as,
     tables,
@@ -60,6 +61,40 @@ def test_token_counts(backend, kind, dtype, tokens):
 @pytest.mark.parametrize("kind", KINDS)
 def test_several_tiles_of_tokens(backend, kind, tokens):
     layer(replace(SMALL, heads=2), tokens, kind, FP16, bias=True).check(backend)
+
+
+@emulated
+@pytest.mark.parametrize("tokens", [3, 41, 261])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        ("float", BF16, {"pairing": Pairing.HALVES}),
+        ("float", FP16, {"bias": True}),
+        ("per-token", BF16, {"bias": True}),
+        ("per-tensor", FP16, {"pairing": Pairing.HALVES}),
+    ],
+    ids=str,
+)
+def test_heads_of_deepseeks_widths(backend, kind, dtype, options, tokens):
+    """Hopper keeps such a head's queries in registers between its two products."""
+    layer(Dims(272, 4, 80, 200, 128, 64, 8), tokens, kind, dtype, **options).check(backend, "packed")
+
+
+@emulated
+@pytest.mark.parametrize("strip", [32, 256])
+@pytest.mark.parametrize("kind", ["float", "per-token", "fp8"])
+def test_strips_wider_than_a_kernels_step(backend, kind, strip):
+    case = Layer(Dims(512, 2, 256, 256, 16, 16, 8), 3, kind)
+    case.weights = map_projections(
+        case.weights, lambda p: replace(p, weight=to_nz(p.weight, strip), layout=WeightLayout.NZ)
+    )
+    case.check(backend)
+
+
+@emulated
+def test_more_tiles_of_rows_than_multiprocessors(backend):
+    heads = 12 if backend.kind == "emulator" else 200
+    layer(Dims(32, heads, 80, 16, 128, 64, 8), 130).check(backend, "packed")
 
 
 @emulated

@@ -6,6 +6,7 @@
 //   4. q_up, rotation and k_up: a block for each head; or, for many tokens or few heads, a launch for each product
 #include "cuda/mla_layer/product.h"
 #include "cuda/mla_layer/token_rows.h"
+#include "cuda/tune.h"
 
 namespace attnkit {
 namespace cuda {
@@ -50,8 +51,7 @@ std::string_view name_for(const Gpu& gpu, const std::string& kernel, std::initia
 
 class Preprocess {
  public:
-  Preprocess(const Gpu& gpu, const MlaPreprocessProblem& problem, Scratch& scratch)
-      : gpu_(gpu), problem_(problem), launcher_(gpu, problem.type(), problem.tokens) {
+  Preprocess(const Gpu& gpu, const MlaPreprocessProblem& problem, Scratch& scratch) : gpu_(gpu), problem_(problem) {
     const auto input_type = [&](const Linear& linear) { return linear.integer() ? DType::kInt8 : problem.type(); };
     const int tokens = problem.tokens;
     const View& states = problem.hidden;
@@ -62,7 +62,8 @@ class Preprocess {
     const StagedRows staged = scratch.rows(input_type(problem.kv_down), tokens, problem.hidden_width());
     if (stages_hidden_) hidden_ = staged;
 
-    sums_.splits = launcher_.best_splits(std::array{problem.kv_down.weight, problem.q_down.weight});
+    sums_.splits = best_splits(gpu, tokens, std::array{problem.kv_down.weight, problem.q_down.weight});
+    sums_.splits = tune("TUNE_SPLITS", sums_.splits);
     sums_.q_at = round_up(problem.kv_down.weight.rows, kResultRun);
     sums_.pitch = sums_.q_at + round_up(problem.q_rank(), kResultRun);
     sums_.bits = scratch.take<uint32_t>(int64_t{sums_.splits} * tokens * sums_.pitch);
@@ -82,8 +83,11 @@ class Preprocess {
 
   void launch() const {
     if (stages_hidden_) stage_hidden(gpu_, problem_, hidden_);
-    launcher_.multiply(down(problem_.kv_down, 0), down(problem_.q_down, sums_.q_at), stages_hidden_);
+    const DType type = problem_.type();
+    launch_products(gpu_, {{down(problem_.kv_down, 0), down(problem_.q_down, sums_.q_at)}, {}, type, stages_hidden_});
+    if (tune("TUNE_STOP", 0) == 1) return;
     finish_latents(gpu_, problem_, sums_, hidden_, q_latent_, angles_);
+    if (tune("TUNE_STOP", 0) == 2) return;
 
     const Product q_up{q_latent_.rows, problem_.q_up, q_latent_.token_scales,
                        View{queries_.data, {queries_.row.inner, 0, queries_.column.inner}, queries_.dtype}};
@@ -91,12 +95,8 @@ class Preprocess {
                                 problem_.rotation,
                                 angles_,
                                 problem_.out_rope};
-    if (problem_.tokens <= kDecodeTokens && (stages_hidden_ || launcher_.heads_fill_gpu(problem_.heads()))) {
-      launcher_.multiply_and_absorb(q_up, absorption);
-    } else {
-      launcher_.multiply(q_up, {}, true);
-      launcher_.absorb(absorption);
-    }
+    // Decoding keeps to four launches.
+    launch_products(gpu_, {{q_up}, absorption, type, true, stages_hidden_ && problem_.tokens <= kDecodeTokens});
   }
 
  private:
@@ -108,7 +108,6 @@ class Preprocess {
 
   const Gpu& gpu_;
   const MlaPreprocessProblem& problem_;
-  ProductLauncher launcher_;
   bool stages_hidden_ = false;
   StagedRows hidden_, q_latent_;
   SplitSums sums_;
@@ -138,8 +137,7 @@ CallInfo run(const CudaCall& call, const MlaValuesProblem& problem) {
   const Matrix input = cuda::as_input(problem.latents, problem.tokens, problem.v_up.heads, problem.v_up.columns);
   const CallInfo info{cuda::name_for(gpu, "mla_project_values", {input, problem.v_up})};
   if (call.context.stage != Stage::kRun || problem.tokens == 0) return info;
-  cuda::ProductLauncher(gpu, input.dtype, problem.tokens)
-      .multiply({input, {problem.v_up}, nullptr, problem.out}, {}, false);
+  cuda::launch_products(gpu, {{{input, {problem.v_up}, nullptr, problem.out}}, {}, input.dtype});
   return info;
 }
 
@@ -153,8 +151,9 @@ CallInfo run(const CudaCall& call, const MlaExpandProblem& problem) {
   if (call.context.stage != Stage::kRun || problem.tokens == 0) return info;
   const Matrix latents = cuda::Scratch(gpu.workspace(size.bytes())).rows(type, problem.tokens, problem.kv_rank()).rows;
   cuda::gather_latents(gpu, problem, latents);
-  cuda::ProductLauncher(gpu, type, problem.tokens)
-      .multiply({latents, {problem.k_up}, nullptr, problem.k}, {latents, {problem.v_up}, nullptr, problem.v}, true);
+  const cuda::Product keys{latents, {problem.k_up}, nullptr, problem.k};
+  const cuda::Product values{latents, {problem.v_up}, nullptr, problem.v};
+  cuda::launch_products(gpu, {{keys, values}, {}, type, true});
   return info;
 }
 

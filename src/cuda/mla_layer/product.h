@@ -11,6 +11,8 @@ namespace attnkit::cuda {
 // Up to this many tokens, the time goes into launches and into streaming the weights.
 constexpr int kDecodeTokens = 128;
 
+constexpr int kPiece = 16;  // bytes in a vector access, and in a row of an ldmatrix
+
 // A lane stores this many adjacent results at once.
 constexpr int kResultRun = 8;
 
@@ -24,12 +26,16 @@ struct Product {
   View out_scale;  // [head], for an int8 out
   int splits = 1;  // of the columns, among blocks
 
-  // Set by ProductLauncher.
+  // Set by `divided`.
+  int block_tokens = 0;
   int block_rows = 0;
+  int token_tiles = 0;
+  int row_blocks = 0;
   int split_columns = 0;
   int out_head_rows = 0;  // heads that share an input become one matrix, with this many rows for each
   int64_t blocks = 0;
   bool loads_aligned = false;
+  bool wide_strips = false;  // whether the weights lack one stride from 64 bytes of a row to the next
   bool stores_aligned = false;
 };
 
@@ -39,37 +45,54 @@ struct Absorption {
   Rotation rotation;
   const float2* angles = nullptr;  // [token, channel]: cosine and sine, if there is a rotation
   View out_rope;
+  bool turns_in_runs = false;  // set by `divided`: whether RotaryRun applies
 };
 
-class ProductLauncher {
- public:
-  ProductLauncher(const Gpu& gpu, DType type, int tokens) : gpu_(gpu), type_(type), tokens_(tokens) {}
+// One or two products with one input and weights of one type, an absorption, or q_up and then the absorption in the
+// same blocks, a head to each.
+struct ProductWork {
+  Product products[2];
+  Absorption absorption;
+  DType type = DType::kNone;  // of the results
+  bool follows = false;       // whether this call has already launched a kernel
+  bool one_launch = false;    // even if two would be quicker
 
-  // The number of splits that fills the GPU best, for matrices that run in one launch.
-  int best_splits(std::span<const Matrix> weights) const;
-  // Whether a block for each head's tokens keeps enough multiprocessors loading.
-  bool heads_fill_gpu(int heads) const;
-
-  // One or two products with weights of one type. `follows` says that this call has already launched a kernel.
-  void multiply(const Product& first, const Product& second, bool follows) const;
-  void absorb(const Absorption& absorption) const;
-  // Both in one launch: a block makes one head's queries, and then absorbs them.
-  void multiply_and_absorb(const Product& q_up, const Absorption& absorption) const;
-
- private:
-  struct Shape {
-    int tokens, rows, step_bytes;
-  };
-
-  bool small() const;
-  Shape shape() const;
-  Product planned(Product product, int block_rows) const;
-  void launch(const Product& first, const Product& second, const Absorption& absorption, bool follows) const;
-
-  const Gpu& gpu_;
-  DType type_;
-  int tokens_;
+  ATTNKIT_INLINE bool multiplies() const { return static_cast<bool>(products[0].linear); }
+  ATTNKIT_INLINE bool absorbs() const { return static_cast<bool>(absorption.product.linear); }
+  const Matrix& first_input() const { return multiplies() ? products[0].input : absorption.product.input; }
+  DType weight_type() const { return multiplies() ? products[0].linear.weight.dtype : type; }
+  int64_t blocks() const { return max_of(products[0].blocks + products[1].blocks, absorption.product.blocks); }
+  // Whether every matrix is read and written in pieces of 16 bytes.
+  bool aligned() const;
 };
+
+// A block's part of a product. Splits are whole steps.
+struct BlockShape {
+  int tokens = 0;
+  int rows = 0;
+  int step_bytes = 0;  // of a token's input
+};
+
+ProductWork divided(const Gpu& gpu, ProductWork work, BlockShape shape);
+
+// The number of splits that fills the GPU best, for matrices that run in one launch.
+int best_splits(const Gpu& gpu, int tokens, std::span<const Matrix> weights);
+// With the first of the kernels below that takes the work. An absorption may get a launch of its own.
+void launch_products(const Gpu& gpu, const ProductWork& work);
+
+// For a few tokens: weights go from memory straight to registers. False if the work is not aligned or does not fit.
+constexpr int kMostStreamedTokens = 64;
+BlockShape streaming_shape(DType weights);
+bool launch_streaming(const Gpu& gpu, const ProductWork& work);
+
+// For many tokens on Hopper, in sm90/product.cu. False if the work is not aligned, has float8 weights, or absorbs
+// heads of other widths than DeepSeek's.
+constexpr BlockShape kWgmmaShape{256, 192, 128};
+bool launch_wgmma(const Gpu& gpu, const ProductWork& work);
+
+// For any work. Each warp's 64 x 64 sums keep shared memory just ahead of the tensor cores.
+constexpr BlockShape kTileShape{128, 256, 128};
+void launch_tiles(const Gpu& gpu, const ProductWork& work);
 
 // Whether cp.async can fetch a matrix's rows in pieces of 16 bytes.
 bool loads_in_pieces(const Matrix& matrix);

@@ -4,36 +4,21 @@
 
 #include <type_traits>
 
-#include "cuda/mla_layer/product.h"
-#include "cuda/ptx.cuh"
+#include "core/selection.h"
+#include "cuda/mla_layer/product_parts.cuh"
 
 namespace attnkit::cuda {
 
 constexpr int kProductThreads = 256;
-constexpr int kPiece = 16;  // bytes in a cp.async, and in a row of an ldmatrix
 
-template <int kTokensV, int kRowsV, int kStepBytesV>
-struct TileShape {
-  static constexpr int kTokens = kTokensV;
-  static constexpr int kRows = kRowsV;
-  static constexpr int kStepBytes = kStepBytesV;  // of each token's input, per stage
+struct Tile {
+  static constexpr int kTokens = kTileShape.tokens;
+  static constexpr int kRows = kTileShape.rows;
+  static constexpr int kStepBytes = kTileShape.step_bytes;  // of each token's input, per stage
   static constexpr int kStageBytes = (kTokens + kRows) * kStepBytes;
   // The warps form a grid of 2 by 4.
   static constexpr int kWarpTokens = kTokens / 2;
   static constexpr int kWarpRows = kRows / 4;
-};
-
-// Few rows give many blocks, and long steps give long reads from each row.
-using StreamingTile = TileShape<32, 64, 256>;
-// Each warp's 64 x 64 sums keep shared memory just ahead of the tensor cores.
-using LargeTile = TileShape<128, 256, 128>;
-
-struct Share {
-  int head = 0;
-  int first_token = 0;
-  int row_begin = 0, row_end = 0;
-  int column_begin = 0, column_end = 0;
-  int split = 0;
 };
 
 // Lines of a matrix in shared memory. Their pieces are permuted, so that the same piece of 8 lines covers all banks.
@@ -47,71 +32,92 @@ struct SharedTile {
     return line * kLineBytes + (piece ^ (kPieces >= 8 ? line % 8 : line / 2 % 4)) * kPiece;
   }
 
-  // What lies past `row_end` or `column_end` becomes zeros.
-  static __device__ __forceinline__ void fill(char* tile, const Matrix& matrix, int head, int row, int row_end,
-                                              int column, int column_end, bool aligned) {
-    if (!aligned) return gather(tile, matrix, head, row, row_end, column, column_end);
-    const int line = threadIdx.x / kPieces;
-    const int piece = threadIdx.x % kPieces;
-    column += piece * (kPiece / kElementBytes);
-    const int lines_left = column < column_end ? row_end - row - line : 0;
-    const uint32_t to = ptx::shared_address(tile) + offset(line, piece);
-    const char* from =
-        matrix.data + head * matrix.head_stride + (row + line) * matrix.row.inner + matrix.column.offset(column);
-#pragma unroll
-    for (int pass = 0; pass < kLines; pass += kLinesPerPass, from += kLinesPerPass * matrix.row.inner) {
-      ptx::copy_async(to + pass * kLineBytes, from, pass < lines_left);
-    }
-  }
+  // A thread's part in filling one tile after another along a matrix's rows, or with kDownwards along its columns.
+  // What lies past the ends becomes zeros.
+  template <bool kDownwards>
+  class Feed {
+   public:
+    static constexpr int kPasses = kLines / kLinesPerPass;
 
-  static __device__ __forceinline__ void gather(char* tile, const Matrix& matrix, int head, int row, int row_end,
-                                                int column, int column_end) {
+    __device__ __forceinline__ void start(const Matrix& matrix, int head, Range rows, Range columns) {
+      const int row = rows.begin + static_cast<int>(threadIdx.x / kPieces);
+      const int column = columns.begin + static_cast<int>(threadIdx.x % kPieces) * (kPiece / kElementBytes);
+      from_ = matrix.data + head * matrix.head_stride + row * matrix.row.inner + matrix.column.offset(column);
+      pass_bytes_ = kLinesPerPass * matrix.row.inner;
+      step_bytes_ = kDownwards ? kPasses * pass_bytes_ : matrix.column.offset(kColumns);
+      rows_left_ = rows.end - row;
+      columns_left_ = columns.end - column;
+    }
+
+    __device__ __forceinline__ void copy(uint32_t tile, int pass) const {
+      ptx::copy_async(tile + offset(threadIdx.x / kPieces, threadIdx.x % kPieces) + pass * kLinesPerPass * kLineBytes,
+                      from_ + pass * pass_bytes_, pass * kLinesPerPass < (columns_left_ > 0 ? rows_left_ : 0));
+    }
+
+    __device__ __forceinline__ void advance() {
+      from_ += step_bytes_;
+      (kDownwards ? rows_left_ : columns_left_) -= kDownwards ? kLines : kColumns;
+    }
+
+   private:
+    static constexpr int kColumns = kLineBytes / kElementBytes;
+
+    const char* from_;
+    int64_t pass_bytes_, step_bytes_;
+    int rows_left_, columns_left_;
+  };
+
+  // The same for a matrix of any layout, element by element.
+  static __device__ __forceinline__ void gather(char* tile, const Matrix& matrix, int head, Range rows, Range columns) {
     using Element = std::conditional_t<kElementBytes == 1, uint8_t, uint16_t>;
 #pragma unroll 1
-    for (int at = threadIdx.x * kElementBytes; at < kLines * kLineBytes; at += kProductThreads * kElementBytes) {
-      const int r = row + at / kLineBytes;
-      const int c = column + at % kLineBytes / kElementBytes;
+    for (int at = ptx::thread_index() * kElementBytes; at < kLines * kLineBytes;
+         at += kProductThreads * kElementBytes) {
+      const int r = rows.begin + at / kLineBytes;
+      const int c = columns.begin + at % kLineBytes / kElementBytes;
       *reinterpret_cast<Element*>(tile + offset(at / kLineBytes, at % kLineBytes / kPiece) + at % kPiece) =
-          r < row_end && c < column_end ? *reinterpret_cast<const Element*>(matrix.at(head, r, c)) : 0;
+          r < rows.end && c < columns.end ? *reinterpret_cast<const Element*>(matrix.at(head, r, c)) : 0;
     }
   }
 };
 
 // kType is the results' type, and the inputs' too unless the weights are int8. kAbsorbs: the weights are stored with
 // the summed axis outermost, have no scale or bias, and the results may be int8.
-template <class Tile, DType kType, DType kWeights, bool kAbsorbs>
+template <DType kType, DType kWeights, bool kAbsorbs>
 class TileProduct {
  public:
+  // Starts the first loads.
   __device__ __forceinline__ TileProduct(const Product& product, const Share& share, int stages)
       : product_(product),
         share_(share),
         stages_(stages),
+        aligned_(product.loads_aligned),
+        wide_strips_(product.wide_strips),
         next_row_(share.row_begin),
-        next_column_(share.column_begin) {}
-
-  // Ends with a barrier, after which the block can read the results.
-  __device__ __forceinline__ void run() {
+        next_column_(share.column_begin) {
+    start_feeds();
 #pragma unroll 1
-    for (int stage = 0; stage < stages_ - 1; ++stage) {
-      fetch_weights(stage_at(stage));
-      fetch_input_and_advance(stage_at(stage));
+    for (filling_ = 0; filling_ < stages_ - 1; ++filling_) {
+#pragma unroll
+      for (int part = 0; part < kCopyParts; ++part) copy_part(part);
+      finish_fetch();
     }
-    int stage = 0;
-    int spent = stages_ - 1;
+    copy_part(0);
+  }
+
+  // Ends with a barrier, after which the block can read the results and reuse the ring.
+  __device__ __forceinline__ void run() {
+    wait_for_stage();
+    Operands operands[2];
+    load(operands[0], stage_at(0), 0);
 #pragma unroll 1
     for (int row = share_.row_begin; row < share_.row_end; row += Tile::kRows) {
       Sums sums = {};
 #pragma unroll 1
-      for (int column = share_.column_begin; column < share_.column_end; column += kStepColumns) {
-        wait_for_stage();
-        step(sums, stage_at(stage), stage_at(spent));
-        spent = stage;
-        stage = stage + 1 == stages_ ? 0 : stage + 1;
-      }
-      // The spent stage is refilled only after the next step's barrier, so the results can pass through it.
-      __syncthreads();
-      store(sums, row, stage_at(spent));
+      for (int column = share_.column_begin; column < share_.column_end; column += kStepColumns) step(sums, operands);
+      store(sums, row);
     }
+    ptx::wait_copies<0>();
     __syncthreads();
   }
 
@@ -122,7 +128,9 @@ class TileProduct {
   static constexpr int kWeightBytes = kInteger || kFloat8 ? 1 : 2;
   static constexpr int kStepColumns = Tile::kStepBytes / kInputBytes;
   static constexpr int kSlices = Tile::kStepBytes / (2 * kPiece);  // an mma's depth each
+  static constexpr int kCopyParts = kSlices - 1;
   static constexpr int kTokenTiles = Tile::kWarpTokens / 16;
+  static constexpr int kLaneTokens = 2 * kTokenTiles;
   static constexpr int kRowTiles = Tile::kWarpRows / 8;
   static constexpr int kWeightsAt = Tile::kTokens * Tile::kStepBytes;
   static constexpr int kScalesAt = kWeightsAt + Tile::kRows * kStepColumns;  // float8 leaves half of the room free
@@ -130,6 +138,8 @@ class TileProduct {
   using InputTile = SharedTile<Tile::kTokens, Tile::kStepBytes, kInputBytes>;
   using WeightTile = std::conditional_t<kAbsorbs, SharedTile<kStepColumns, Tile::kRows * 2, 2>,
                                         SharedTile<Tile::kRows, kStepColumns * kWeightBytes, kWeightBytes>>;
+  using InputFeed = typename InputTile::template Feed<false>;
+  using WeightFeed = typename WeightTile::template Feed<kAbsorbs>;
   using Sum = std::conditional_t<kInteger, int32_t, float>;
   using Sums = Sum[kTokenTiles][kRowTiles][4];
 
@@ -145,42 +155,64 @@ class TileProduct {
     return ptx::dynamic_shared() + stage * Tile::kStageBytes;
   }
 
-  __device__ __forceinline__ void fetch_weights(char* stage) const {
-    if (next_row_ >= share_.row_end) return;
-    const Linear& linear = product_.linear;
-    if constexpr (kAbsorbs) {
-      WeightTile::fill(stage + kWeightsAt, linear.weight, share_.head, next_column_, share_.column_end, next_row_,
-                       share_.row_end, product_.loads_aligned);
-    } else {
-      WeightTile::fill(stage + kWeightsAt, linear.weight, share_.head, next_row_, share_.row_end, next_column_,
-                       share_.column_end, product_.loads_aligned);
-    }
-    if (const int line = threadIdx.x; kFloat8 && line < Tile::kRows) {
-      ptx::copy_async<4>(ptx::shared_address(stage + kScalesAt) + 4 * line,
-                         linear.scale_at(next_row_ + line, next_column_), next_row_ + line < share_.row_end);
+  // What the stage that is being filled begins with.
+  __device__ __forceinline__ Range next_rows() const { return {next_row_, share_.row_end}; }
+  __device__ __forceinline__ Range next_columns() const {
+    return {next_column_, next_row_ < share_.row_end ? share_.column_end : 0};
+  }
+  __device__ __forceinline__ Range tokens() const { return {share_.first_token, product_.input.rows}; }
+
+  __device__ __forceinline__ void start_feeds() {
+    input_.start(product_.input, share_.head, tokens(), next_columns());
+    weights_.start(product_.linear.weight, share_.head, kAbsorbs ? next_columns() : next_rows(),
+                   kAbsorbs ? next_rows() : next_columns());
+  }
+
+  // Weights come first, as they have the longer way.
+  __device__ __forceinline__ void copy_part(int part) const {
+    constexpr int kPasses = WeightFeed::kPasses + InputFeed::kPasses;
+    const uint32_t stage = ptx::shared_address(stage_at(filling_));
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass * kCopyParts / kPasses != part) continue;
+      if (pass < WeightFeed::kPasses) {
+        if (aligned_) weights_.copy(stage + kWeightsAt, pass);
+      } else if (aligned_) {
+        input_.copy(stage, pass - WeightFeed::kPasses);
+      }
     }
   }
 
-  __device__ __forceinline__ void fetch_input_and_advance(char* stage) {
-    if (next_row_ < share_.row_end) {
-      InputTile::fill(stage, product_.input, share_.head, share_.first_token, product_.input.rows, next_column_,
-                      share_.column_end, product_.loads_aligned);
-      next_column_ += kStepColumns;
-      if (next_column_ >= share_.column_end) {
-        next_column_ = share_.column_begin;
-        next_row_ += Tile::kRows;
-      }
+  __device__ __forceinline__ void finish_fetch() {
+    char* stage = stage_at(filling_);
+    const Linear& linear = product_.linear;
+    if (!aligned_ && next_row_ < share_.row_end) {
+      InputTile::gather(stage, product_.input, share_.head, tokens(), next_columns());
+      WeightTile::gather(stage + kWeightsAt, linear.weight, share_.head, kAbsorbs ? next_columns() : next_rows(),
+                         kAbsorbs ? next_rows() : next_columns());
+    }
+    if constexpr (kFloat8) {
+      static_assert(Tile::kRows == kProductThreads);
+      const int row = next_row_ + static_cast<int>(threadIdx.x);
+      ptx::copy_async<4>(ptx::shared_address(stage + kScalesAt) + 4 * threadIdx.x, linear.scale_at(row, next_column_),
+                         row < share_.row_end && next_column_ < share_.column_end);
     }
     ptx::commit_copies();
+    input_.advance();
+    weights_.advance();
+    next_column_ += kStepColumns;
+    if (next_column_ >= share_.column_end) {
+      next_column_ = share_.column_begin;
+      next_row_ += Tile::kRows;
+    }
+    if (next_column_ == share_.column_begin || wide_strips_) start_feeds();
   }
 
   __device__ __forceinline__ void wait_for_stage() const {
     if (stages_ == 2) {
       ptx::wait_copies<0>();
-    } else if (stages_ == 3) {
-      ptx::wait_copies<1>();
     } else {
-      ptx::wait_copies<2>();
+      ptx::wait_copies<1>();
     }
     __syncthreads();
   }
@@ -228,133 +260,163 @@ class TileProduct {
     }
   }
 
-  // The refill is issued between slices, where the tensor cores have work queued.
-  __device__ __forceinline__ void step(Sums& sums, const char* stage, char* spent) {
-    Operands operands[2];
-    load(operands[0], stage, 0);
+  static __device__ __forceinline__ void multiply(Sums& sums, const Operands& operands, const char* stage) {
+#pragma unroll
+    for (int j = 0; j < kRowTiles; ++j) {
+      const uint32_t low = operands.rows[j / 2][j % 2 * 2];
+      const uint32_t high = operands.rows[j / 2][j % 2 * 2 + 1];
+#pragma unroll
+      for (int i = 0; i < kTokenTiles; ++i) {
+        if constexpr (kInteger) {
+          ptx::mma_int8(sums[i][j], operands.tokens[i], low, high);
+        } else if constexpr (kFloat8) {
+          // The codes are exact in kType, and a scaled weight would not be.
+          const float2 scale = reinterpret_cast<const float2*>(stage + kScalesAt)[warp_row() / 2 + 4 * j + lane() % 4];
+          float bare[4] = {};
+          ptx::mma<kType>(bare, operands.tokens[i], low, high);
+#pragma unroll
+          for (int k = 0; k < 4; ++k) sums[i][j][k] += bare[k] * (k % 2 ? scale.y : scale.x);
+        } else {
+          ptx::mma<kType>(sums[i][j], operands.tokens[i], low, high);
+        }
+      }
+    }
+  }
+
+  // Each slice's operands are loaded beside the products of the slice before, across stages too, and the refill is
+  // spread among them. Float8 reads its scales as it multiplies, and has no registers to load ahead into.
+  __device__ __forceinline__ void step(Sums& sums, Operands (&operands)[2]) {
+    const char* stage = stage_at(stage_);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      if (slice + 1 < kSlices) load(operands[(slice + 1) % 2], stage, slice + 1);
-      const Operands& now = operands[slice % 2];
-#pragma unroll
-      for (int j = 0; j < kRowTiles; ++j) {
-        const uint32_t low = now.rows[j / 2][j % 2 * 2];
-        const uint32_t high = now.rows[j / 2][j % 2 * 2 + 1];
-#pragma unroll
-        for (int i = 0; i < kTokenTiles; ++i) {
-          if constexpr (kInteger) {
-            ptx::mma_int8(sums[i][j], now.tokens[i], low, high);
-          } else if constexpr (kFloat8) {
-            // The codes are exact in kType, and a scaled weight would not be.
-            const float2 scale =
-                reinterpret_cast<const float2*>(stage + kScalesAt)[warp_row() / 2 + 4 * j + lane() % 4];
-            float bare[4] = {};
-            ptx::mma<kType>(bare, now.tokens[i], low, high);
-#pragma unroll
-            for (int k = 0; k < 4; ++k) sums[i][j][k] += bare[k] * (k % 2 ? scale.y : scale.x);
-          } else {
-            ptx::mma<kType>(sums[i][j], now.tokens[i], low, high);
-          }
-        }
+      if constexpr (kFloat8) multiply(sums, operands[slice % 2], stage);
+      const int next = (slice + 1) % kSlices;
+      if (next == 0) {
+        finish_fetch();
+        wait_for_stage();
+        filling_ = stage_;
+        stage_ = stage_ + 1 == stages_ ? 0 : stage_ + 1;
       }
-      if (slice == 0) fetch_weights(spent);
-      if (slice == 1) fetch_input_and_advance(spent);
+      load(operands[next % 2], stage_at(stage_), next);
+      copy_part(next);
+      if constexpr (!kFloat8) multiply(sums, operands[slice % 2], stage);
     }
   }
 
-  // A warp's sums leave in slabs of 16 tokens, through shared memory, which gives each lane a run of adjacent rows.
-  // The loops stay rolled: unrolled, they would be most of the kernel.
-  __device__ __forceinline__ void store(const Sums& sums, int tile_row, char* stage) const {
-    constexpr int kSlabTiles = kRowTiles < 4 ? kRowTiles : 4;
-    constexpr int kPitch = 8 * kSlabTiles + 8;
-    Sum* slab = reinterpret_cast<Sum*>(stage) + threadIdx.x / 32 * 16 * kPitch;
-    const int tokens = product_.input.rows;
-#pragma unroll 1
-    for (int first_tile = 0; first_tile < kRowTiles; first_tile += kSlabTiles) {
-      const int row = tile_row + warp_row() + 8 * first_tile + lane() % kSlabTiles * kResultRun;
-      const int head = row / product_.out_head_rows;
-      char* out = product_.out.at(0, share_.head + head, row - head * product_.out_head_rows, share_.split);
-      RowFinish finish[kResultRun];
-      if (!kAbsorbs && product_.out.dtype != DType::kInt32) load_finish(finish, row);
-#pragma unroll 1
-      for (int tile = 0; tile < kTokenTiles; ++tile) {
-        const int first_token = share_.first_token + warp_token() + 16 * tile;
-        if (first_token >= tokens) break;
-        __syncwarp();
+  // The lane's rows are 2t and 2t + 1 of every 8, and its tokens g of every 8.
+  __device__ __forceinline__ void store(const Sums& sums, int tile_row) const {
+    const int thread = ptx::thread_index();
+    const int first_row = tile_row + thread / 32 % 4 * Tile::kWarpRows;
+    const int first_token = share_.first_token + thread / 128 * Tile::kWarpTokens + thread % 32 / 4;
+    const int token_end = product_.input.rows;
+    const int quad = thread % 4;
+    if (!kAbsorbs && product_.out.dtype == DType::kInt32) {
+      char* out = product_.out.at(first_token, 0, first_row + 2 * quad, share_.split);
 #pragma unroll
-        for (int i = 0; i < kTokenTiles; ++i) {
+      for (int i = 0; i < kLaneTokens; ++i, out += 8 * product_.out.stride[0]) {
 #pragma unroll
-          for (int j = 0; j < kRowTiles; j += kSlabTiles) {
-            if (i != tile || j != first_tile) continue;
-#pragma unroll
-            for (int k = 0; k < 2 * kSlabTiles; ++k) {
-              const Sum* two = &sums[i][j + k / 2][k % 2 * 2];
-              *reinterpret_cast<uint2*>(slab + (lane() / 4 + k % 2 * 8) * kPitch + k / 2 * 8 + lane() % 4 * 2) =
-                  make_uint2(bits_as<uint32_t>(two[0]), bits_as<uint32_t>(two[1]));
-            }
+        for (int j = 0; j < kRowTiles; ++j) {
+          const Sum* two = &sums[i / 2][j][i % 2 * 2];
+          if (first_token + 8 * i < token_end && first_row + 8 * j < share_.row_end) {
+            reinterpret_cast<uint2*>(out)[4 * j] = make_uint2(bits_as<uint32_t>(two[0]), bits_as<uint32_t>(two[1]));
           }
         }
-        __syncwarp();
+      }
+      return;
+    }
+
+    uint32_t pairs[kLaneTokens][kRowTiles];
+    round(sums, pairs, first_row + 2 * quad, first_token);
+    char* out[kRowTiles / 4];
 #pragma unroll
-        for (int pass = 0; pass < 16; pass += 32 / kSlabTiles) {
-          const int line = pass + lane() / kSlabTiles;
-          const auto* run = reinterpret_cast<const uint4*>(slab + line * kPitch + lane() % kSlabTiles * kResultRun);
-          const int token = first_token + line;
-          if (token < tokens && row < share_.row_end) {
-            store_run(out + token * product_.out.stride[0], run[0], run[1], finish, token, share_.row_end - row);
-          }
+    for (int j = 0; j < kRowTiles; j += 4) out[j / 4] = row_result(product_, share_, first_row + 8 * (j + quad));
+      // The loop shifts the pairs along, as unrolled it would be most of the kernel.
+#pragma unroll 1
+    for (int token = first_token; token < first_token + Tile::kWarpTokens; token += 16) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+#pragma unroll
+        for (int j = 0; j < kRowTiles; j += 4) {
+          uint32_t run[] = {pairs[i][j], pairs[i][j + 1], pairs[i][j + 2], pairs[i][j + 3]};
+          transpose_in_quad(run);
+          const int count = share_.row_end - first_row - 8 * (j + quad);
+          const int own = token + 8 * i;
+          if (own < token_end && count > 0) store_run(out[j / 4] + own * product_.out.stride[0], run, count);
         }
+      }
+#pragma unroll
+      for (int i = 0; i < (kLaneTokens - 2) * kRowTiles; ++i) {
+        pairs[i / kRowTiles][i % kRowTiles] = pairs[i / kRowTiles + 2][i % kRowTiles];
       }
     }
   }
 
-  __device__ __forceinline__ void load_finish(RowFinish (&finish)[kResultRun], int row) const {
+  __device__ __forceinline__ void round(const Sums& sums, uint32_t (&pairs)[kLaneTokens][kRowTiles], int first_row,
+                                        int first_token) const {
+    float scales[kLaneTokens];
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const int token = min_of(first_token + 8 * i, product_.input.rows - 1);
+      scales[i] = kInteger && product_.token_scales ? product_.token_scales[token] : 1.F;
+    }
+#pragma unroll
+    for (int first = 0; first < kRowTiles; first += 4) {
+      RowFinish finish[8];
+      if constexpr (!kAbsorbs) load_finish(finish, first_row + 8 * first);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+#pragma unroll
+        for (int i = 0; i < kLaneTokens; ++i) {
+          const auto result = [&](int k) -> float {
+            const Sum sum = sums[i / 2][first + j][i % 2 * 2 + k];
+            return kAbsorbs ? static_cast<float>(sum) : finish[2 * j + k](sum, scales[i]);
+          };
+          pairs[i][first + j] = ptx::make_pair<kType>(result(0), result(1));
+        }
+      }
+    }
+  }
+
+  // For `row` and the next, and likewise 8, 16 and 24 rows on.
+  __device__ __forceinline__ void load_finish(RowFinish (&finish)[8], int row) const {
     const Linear& linear = product_.linear;
-    const auto clamped = [&](int i) { return min_of(row + i, share_.row_end - 1); };
+    const auto clamped = [&](int i) { return min_of(row + i / 2 * 8 + i % 2, share_.row_end - 1); };
     // One loop for each source, so that its loads are in flight together.
     if constexpr (kInteger) {
 #pragma unroll
-      for (int i = 0; i < kResultRun; ++i) finish[i].scale = *linear.scale.at<float>(clamped(i));
+      for (int i = 0; i < 8; ++i) finish[i].scale = *linear.scale.at<float>(clamped(i));
     }
     if (kInteger && linear.bias.dtype == DType::kInt32) {
 #pragma unroll
-      for (int i = 0; i < kResultRun; ++i) finish[i].integer_bias = *linear.bias.at<int32_t>(clamped(i));
+      for (int i = 0; i < 8; ++i) finish[i].integer_bias = *linear.bias.at<int32_t>(clamped(i));
     } else if (linear.bias.dtype == DType::kFloat32) {
 #pragma unroll
-      for (int i = 0; i < kResultRun; ++i) finish[i].bias = *linear.bias.at<float>(clamped(i));
+      for (int i = 0; i < 8; ++i) finish[i].bias = *linear.bias.at<float>(clamped(i));
     } else if (linear.bias) {
 #pragma unroll
-      for (int i = 0; i < kResultRun; ++i) {
-        finish[i].bias = widen(linear.bias.dtype, *linear.bias.at<uint16_t>(clamped(i)));
+      for (int i = 0; i < 8; ++i) finish[i].bias = widen(linear.bias.dtype, *linear.bias.at<uint16_t>(clamped(i)));
+    }
+  }
+
+  // Lane t of each four trades its word k for lane k's word t.
+  static __device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
+#pragma unroll
+    for (int distance = 1; distance < 4; distance *= 2) {
+      const bool upper = threadIdx.x & distance;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        if (k & distance) continue;
+        const uint32_t traded = __shfl_xor_sync(~0U, upper ? words[k] : words[k + distance], distance);
+        words[k] = upper ? traded : words[k];
+        words[k + distance] = upper ? words[k + distance] : traded;
       }
     }
   }
 
-  __device__ __forceinline__ void store_run(char* to, uint4 low, uint4 high, const RowFinish (&finish)[kResultRun],
-                                            int token, int count) const {
+  __device__ __forceinline__ void store_run(char* to, const uint32_t (&pairs)[kResultRun / 2], int count) const {
     const View& out = product_.out;
-    if (!kAbsorbs && out.dtype == DType::kInt32) {
-      reinterpret_cast<uint4*>(to)[0] = low;
-      reinterpret_cast<uint4*>(to)[1] = high;
-      return;
-    }
-    const uint32_t bits[kResultRun] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    const float token_scale = kInteger && product_.token_scales ? product_.token_scales[token] : 1.F;
-    const auto result = [&](int i) {
-      return kAbsorbs ? bits_as<float>(bits[i]) : finish[i](bits_as<Sum>(bits[i]), token_scale);
-    };
-    uint32_t pairs[kResultRun / 2];
-#pragma unroll
-    for (int i = 0; i < kResultRun / 2; ++i) pairs[i] = ptx::make_pair<kType>(result(2 * i), result(2 * i + 1));
-    const auto rounded = [&](int i) { return static_cast<uint16_t>(pairs[i / 2] >> 16 * (i % 2)); };
-
     if (kAbsorbs && out.dtype == DType::kInt8) {
-      const float scale = product_.out_scale.real(share_.head);
-      uint64_t codes = 0;
-#pragma unroll
-      for (int i = 0; i < kResultRun; ++i) {
-        codes |= uint64_t{static_cast<uint8_t>(to_int8_via_float16(widen(kType, rounded(i)) * scale))} << 8 * i;
-      }
+      const uint64_t codes = query_codes<kType>(pairs, product_.out_scale.real(share_.head));
       if (product_.stores_aligned) {
         *reinterpret_cast<uint64_t*>(to) = codes;
       } else {
@@ -366,7 +428,7 @@ class TileProduct {
     } else {
 #pragma unroll
       for (int i = 0; i < kResultRun; ++i) {
-        if (i < count) *reinterpret_cast<uint16_t*>(to + i * out.stride[2]) = rounded(i);
+        if (i < count) *reinterpret_cast<uint16_t*>(to + i * out.stride[2]) = pairs[i / 2] >> 16 * (i % 2);
       }
     }
   }
@@ -374,8 +436,14 @@ class TileProduct {
   const Product& product_;
   const Share share_;
   const int stages_;
-  int next_row_;  // where the next stage to be fetched begins
+  const bool aligned_;
+  const bool wide_strips_;
+  int stage_ = 0;
+  int filling_;
+  int next_row_;
   int next_column_;
+  InputFeed input_;
+  WeightFeed weights_;
 };
 
 }  // namespace attnkit::cuda

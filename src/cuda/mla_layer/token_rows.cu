@@ -143,7 +143,7 @@ __device__ __forceinline__ void finish_sums(const Linear& linear, const SplitSum
     const Chunk bias = load_run(linear.bias, c, width);
     float real[kChunk] = {};
     uint32_t whole[kChunk] = {};
-#pragma unroll 4
+#pragma unroll 6
     for (int split = 0; split < sums.splits; ++split) {
       const Chunk part = read(reinterpret_cast<const float*>(first_split) + int64_t{split} * tokens * sums.pitch, c);
 #pragma unroll
@@ -198,7 +198,7 @@ __device__ __forceinline__ void finish_key(const MlaPreprocessProblem& problem, 
 }
 
 // blockIdx.y is 0 for a token's key, and 1 for its query.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     finish_latents_kernel(const __grid_constant__ MlaPreprocessProblem problem, const __grid_constant__ SplitSums sums,
                           const float* token_scales, const __grid_constant__ StagedRows q_latent, float2* angles) {
   const int token = blockIdx.x;
@@ -206,6 +206,7 @@ __global__ void __launch_bounds__(kThreads)
   const Linear& linear = query ? problem.q_down : problem.kv_down;
   const Norm& norm = query ? problem.q_norm : problem.kv_norm;
   const int rank = query ? problem.q_rank() : problem.kv_rank();
+  ptx::let_next_kernel_start();
   if (token == 0) {
     prefetch(norm.gain, rank);
     prefetch(norm.bias, rank);
@@ -222,7 +223,6 @@ __global__ void __launch_bounds__(kThreads)
   }
   if (threadIdx.x == 0) ptx::prefetch_l2(problem.slots.at(token));
   ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
 
   const int64_t slot = problem.slots.integer(token);
   finish_sums(linear, sums, sums.bits + int64_t{token} * sums.pitch + (query ? sums.q_at : 0), problem.tokens,
