@@ -22,7 +22,6 @@ constexpr int kWarpRows = 16;
 constexpr int kWarpChannels = 64;       // of an absorption
 constexpr int kQuadBytes = 4 * kPiece;  // that one load takes from a row
 constexpr int kBatchLoads = 2;          // from each row
-constexpr int kBatches = 3;             // that a warp has in flight
 constexpr int kBatchBytes = kBatchLoads * kQuadBytes;
 static_assert(kBatchBytes == 1 << kScaleBlockShift, "a batch of float8 weights has one scale");
 
@@ -111,6 +110,8 @@ __device__ __forceinline__ void prefetch(const Matrix& weight, int head, int fir
 template <DType kType, DType kWeights, int kTiles>
 class RowStream {
  public:
+  static constexpr int kBatches = kWeights == DType::kFloat8E4M3 ? 3 : 4;  // in flight
+
   // Starts the first loads. Rows past the share's end load nothing.
   __device__ __forceinline__ RowStream(const Product& product, const Share& share, int first_row)
       : product_(product), row_(first_row + lane() / 4 * 2), stores_(row_ < share.row_end) {
@@ -123,22 +124,22 @@ class RowStream {
     next_ = weight.data + share.head * weight.head_stride + row_ * weight.row.inner +
             weight.column.offset(share.column_begin + lane() % 4 * (kPiece / kWeightBytes));
     if constexpr (kFloat8) scales_ = reinterpret_cast<const char*>(linear.scale_at(row_, share.column_begin));
-#pragma unroll
-    for (int b = 0; b < kBatches; ++b) fetch(batches_[b], b * kBatchLoads);
+    fetch(0);
     if (stores_ && kInteger) ptx::prefetch_l2(linear.scale.at(row_));
     if (stores_ && linear.bias) ptx::prefetch_l2(linear.bias.at(row_));
   }
 
+  // A warp uses up all its batches and then asks for the next ones, while other warps keep memory busy. Refilling
+  // them one by one gains nothing: the loads share a scoreboard, so waiting for one is waiting for all.
   __device__ __forceinline__ void multiply(const BlockTokens<kTiles, kWeights>& tokens) {
 #pragma unroll 1
     for (int load = 0; load < loads_;) {
 #pragma unroll
-      for (Batch& batch : batches_) {
-        if (load >= loads_) break;
-        add(batch, tokens, load);
-        fetch(batch, load + kBatches * kBatchLoads);
+      for (const Batch& batch : batches_) {
+        if (load < loads_) add(batch, tokens, load);
         load += kBatchLoads;
       }
+      fetch(load);
     }
   }
 
@@ -175,6 +176,11 @@ class RowStream {
   };
 
   __device__ __forceinline__ Sum sum(int token, int row) const { return sums_[token / 2][token % 2 + 2 * row]; }
+
+  __device__ __forceinline__ void fetch(int first_load) {
+#pragma unroll
+    for (int b = 0; b < kBatches; ++b) fetch(batches_[b], first_load + b * kBatchLoads);
+  }
 
   __device__ __forceinline__ void fetch(Batch& batch, int first_load) {
     const Linear& linear = product_.linear;
@@ -338,7 +344,7 @@ __device__ __forceinline__ void multiply(const ProductWork& work, Ahead ahead) {
     RowStream<kType, kWeights, kTiles> stream(product, share, row + warp() * kWarpRows);
     if (row == share.row_begin) {
       constexpr int kWeightBytes = kWeights == kType ? 2 : 1;
-      const int rest = share.column_begin + kBatches * kBatchBytes / kWeightBytes;
+      const int rest = share.column_begin + stream.kBatches * kBatchBytes / kWeightBytes;
       prefetch(weight, share.head, row + lane() * warps() + warp(), min_of(row + ahead.rows, share.row_end),
                32 * warps(), rest, (share.column_end - rest) * kWeightBytes);
       if (work.absorbs() && ahead.k_up == 2) prefetch_k_up(work.absorption.product);
