@@ -35,8 +35,7 @@ CallInfo run(const CudaCall& call, const IndexProblem& problem) {
                    .heads = round_up(problem.heads, kIndexHeadBlock),
                    .width = round_up(problem.width, kNarrowIndexWidth),
                    .pitch = round_up(capacity, 32)};
-  const int64_t segment =
-      max_of<int64_t>(int64_t{8} * problem.topk, max_of(tune("TUNE_IX_SEG", kLeastSegment), capacity / kMostSegments));
+  const int64_t segment = max_of<int64_t>(int64_t{8} * problem.topk, max_of(kLeastSegment, capacity / kMostSegments));
   if (capacity > 2 * segment) {
     batch.segment = static_cast<int>(segment);
     batch.segments = ceil_div(capacity, batch.segment);
@@ -53,7 +52,7 @@ CallInfo run(const CudaCall& call, const IndexProblem& problem) {
   for (; batch.first_row < problem.rows(); batch.first_row += batch.rows) {
     batch.rows = min_of(batch.rows, problem.rows() - batch.first_row);
     rank_keys(gpu, problem, batch);
-    if (!tune("TUNE_STOP", 0)) select_keys(gpu, problem, batch);
+    select_keys(gpu, problem, batch);
   }
   return info;
 }

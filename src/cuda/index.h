@@ -3,7 +3,6 @@
 
 #include "core/index_problem.h"
 #include "cuda/gpu.h"
-#include "cuda/tune.h"
 
 namespace attnkit::cuda {
 
@@ -18,7 +17,6 @@ struct IndexBatch {
   int heads = 0;  // padded
   int width = 0;  // padded
   int pitch = 0;  // of `ranks`
-  int tune_keys = tune("TUNE_IX_KEYS", 2048);
 
   // A long row is first cut into segments, whose best keys are the candidates for the row.
   int segment = 0;

@@ -79,10 +79,10 @@ struct Tiling {
   static constexpr int kChunkChannels = 16 / kElementBytes;
   static constexpr int kSteps = kWidth / 16;
   static constexpr int kHeads = 8192 / kWidth;  // that fill 128 registers
-  static constexpr int kStages = kRowBytes == 128 ? 5 : 3;
+  static constexpr int kStages = kRowBytes == 128 ? 5 : kRowBytes == 256 ? 3 : 2;
   static constexpr int kStageBytes = kStageKeys * kRowBytes;
   static constexpr int kSharedBytes = sizeof(Windows) + kStages * kStageBytes;
-  static_assert(kStages <= kWindowStages);
+  static_assert(kStages <= kWindowStages && kSharedBytes <= 99 << 10);
 
   // Eight lanes read four chunks from each of two neighbouring keys at once, so odd keys swap halves of each 128 bytes.
   static __device__ __forceinline__ int chunk(int key, int index) {
@@ -270,7 +270,7 @@ __device__ __forceinline__ Share find_share(const IndexProblem& problem, const I
     if (own.size() > 0) all = {min_of(all.begin, own.begin), max_of(all.end, own.end)};
   }
   if (all.size() <= 0) return {};
-  const int wanted = clamp_to(ceil_div(all.size(), even_splits), kLeastBlockKeys, batch.tune_keys);
+  const int wanted = clamp_to(ceil_div(all.size(), even_splits), kLeastBlockKeys, kMostBlockKeys);
   const int keys = round_up(max_of(wanted, ceil_div(all.size(), static_cast<int>(gridDim.y))), kStageKeys);
   const int skipped = static_cast<int>(blockIdx.y) * keys;
   if (skipped >= all.size()) return {};
@@ -343,7 +343,7 @@ void launch(const Gpu& gpu, const IndexProblem& problem, const IndexBatch& batch
   const int tokens_per_request = clamp_to(problem.rows() / problem.queries.requests, 1, kWarps);
   const int even_splits = max_of(at_once / ceil_div(batch.rows, tokens_per_request), 1);
   const int capacity = problem.keys.capacity;
-  const int uneven_splits = min_of(ceil_div(capacity, batch.tune_keys), kMostBlocks / batch.rows);
+  const int uneven_splits = min_of(ceil_div(capacity, kMostBlockKeys), kMostBlocks / batch.rows);
   const int splits = min_of(max_of(even_splits, uneven_splits), ceil_div(capacity, kLeastBlockKeys));
   gpu.launch(rank_kernel<T>, {dim3(batch.rows, splits), 32 * kWarps, T::kSharedBytes, true}, problem, batch,
              even_splits, has_aligned_keys(problem));
