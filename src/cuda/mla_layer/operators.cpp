@@ -6,7 +6,6 @@
 //   4. q_up, rotation and k_up: a block for each head; or, for many tokens or few heads, a launch for each product
 #include "cuda/mla_layer/product.h"
 #include "cuda/mla_layer/token_rows.h"
-#include "cuda/tune.h"
 
 namespace attnkit {
 namespace cuda {
@@ -63,7 +62,6 @@ class Preprocess {
     if (stages_hidden_) hidden_ = staged;
 
     sums_.splits = best_splits(gpu, tokens, std::array{problem.kv_down.weight, problem.q_down.weight});
-    sums_.splits = tune("TUNE_SPLITS", sums_.splits);
     sums_.q_at = round_up(problem.kv_down.weight.rows, kResultRun);
     sums_.pitch = sums_.q_at + round_up(problem.q_rank(), kResultRun);
     sums_.bits = scratch.take<uint32_t>(int64_t{sums_.splits} * tokens * sums_.pitch);
@@ -85,9 +83,7 @@ class Preprocess {
     if (stages_hidden_) stage_hidden(gpu_, problem_, hidden_);
     const DType type = problem_.type();
     launch_products(gpu_, {{down(problem_.kv_down, 0), down(problem_.q_down, sums_.q_at)}, {}, type, stages_hidden_});
-    if (tune("TUNE_STOP", 0) == 1) return;
     finish_latents(gpu_, problem_, sums_, hidden_, q_latent_, angles_);
-    if (tune("TUNE_STOP", 0) == 2) return;
 
     const Product q_up{q_latent_.rows, problem_.q_up, q_latent_.token_scales,
                        View{queries_.data, {queries_.row.inner, 0, queries_.column.inner}, queries_.dtype}};

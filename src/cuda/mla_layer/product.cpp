@@ -2,8 +2,6 @@
 
 #include <limits>
 
-#include "cuda/tune.h"
-
 namespace attnkit::cuda {
 namespace {
 
@@ -124,7 +122,7 @@ void launch_products(const Gpu& gpu, const ProductWork& work) {
   if (work.multiplies() && work.absorbs() && !work.one_launch &&
       (tokens > kDecodeTokens || !heads_fill_gpu(gpu, work.absorption.product.input))) {
     launch_products(gpu, {{work.products[0]}, {}, work.type, work.follows});
-    if (tune("TUNE_STOP", 0) != 3) launch_products(gpu, {{}, work.absorption, work.type, true});
+    launch_products(gpu, {{}, work.absorption, work.type, true});
   } else if (tokens > kMostStreamedTokens || !launch_streaming(gpu, work)) {
     launch_tiles(gpu, work);
   }

@@ -10,7 +10,6 @@
 
 #include "cuda/mla_layer/product_parts.cuh"
 #include "cuda/mla_layer/ptx.cuh"
-#include "cuda/tune.h"
 
 namespace attnkit::cuda {
 namespace {
@@ -19,9 +18,10 @@ constexpr int kMostWarps = 12;
 constexpr int kLeastWarps = 4;
 constexpr int kBlockTokens = 32;
 constexpr int kWarpRows = 16;
-constexpr int kWarpChannels = 64;       // of an absorption
-constexpr int kQuadBytes = 4 * kPiece;  // that one load takes from a row
-constexpr int kBatchLoads = 2;          // from each row
+constexpr int kWarpChannels = 64;           // of an absorption
+constexpr int kQuadBytes = 4 * kPiece;      // that one load takes from a row
+constexpr int kBatchLoads = 2;              // from each row
+constexpr int kPrefetchedBytes = 96 << 10;  // by each block: a quarter of an H100's L2 in all
 constexpr int kBatchBytes = kBatchLoads * kQuadBytes;
 static_assert(kBatchBytes == 1 << kScaleBlockShift, "a batch of float8 weights has one scale");
 
@@ -318,6 +318,15 @@ __device__ __forceinline__ void absorb_channels(const Product& product, const Sh
   }
 }
 
+// Whole rows, so that their warps soon finish, and leave memory to the others. Each row's first bytes are in registers.
+__device__ __forceinline__ void prefetch_first_rows(const Matrix& weight, const Share& share, int element_bytes,
+                                                    int skipped) {
+  const int bytes = (share.column_end - share.column_begin) * element_bytes - skipped;
+  const int row_end = min_of(share.row_begin + kPrefetchedBytes / max_of(bytes, 1), share.row_end);
+  prefetch(weight, share.head, share.row_begin + lane() * warps() + warp(), row_end, 32 * warps(),
+           share.column_begin + skipped / element_bytes, bytes);
+}
+
 // Each warp asks for its part of the block's k_up.
 __device__ __forceinline__ void prefetch_k_up(const Product& product) {
   const Matrix& k_up = product.linear.weight;
@@ -326,13 +335,8 @@ __device__ __forceinline__ void prefetch_k_up(const Product& product) {
            2 * (share.row_end - share.row_begin));
 }
 
-struct Ahead {
-  int rows;  // of a block's first, that are asked of L2 whole at its start
-  int k_up;
-};
-
 template <DType kType, DType kWeights, int kTiles>
-__device__ __forceinline__ void multiply(const ProductWork& work, Ahead ahead) {
+__device__ __forceinline__ void multiply(const ProductWork& work) {
   const bool second = blockIdx.x >= work.products[0].blocks;
   const Product& product = work.products[second ? 1 : 0];
   const Matrix& weight = product.linear.weight;
@@ -343,30 +347,26 @@ __device__ __forceinline__ void multiply(const ProductWork& work, Ahead ahead) {
   for (int row = share.row_begin; row < share.row_end; row += warps() * kWarpRows) {
     RowStream<kType, kWeights, kTiles> stream(product, share, row + warp() * kWarpRows);
     if (row == share.row_begin) {
-      constexpr int kWeightBytes = kWeights == kType ? 2 : 1;
-      const int rest = share.column_begin + stream.kBatches * kBatchBytes / kWeightBytes;
-      prefetch(weight, share.head, row + lane() * warps() + warp(), min_of(row + ahead.rows, share.row_end),
-               32 * warps(), rest, (share.column_end - rest) * kWeightBytes);
-      if (work.absorbs() && ahead.k_up == 2) prefetch_k_up(work.absorption.product);
       if (work.follows) {
+        prefetch_first_rows(weight, share, kWeights == kType ? 2 : 1, stream.kBatches * kBatchBytes);
         ptx::wait_for_previous_kernel();
         tokens.fetch(product.input, share);
       }
       tokens.wait();
     }
     stream.multiply(tokens);
-    if (work.absorbs() && ahead.k_up == 1 && row + warps() * kWarpRows >= share.row_end)
-      prefetch_k_up(work.absorption.product);
+    if (work.absorbs() && row + warps() * kWarpRows >= share.row_end) prefetch_k_up(work.absorption.product);
     stream.store(share);
   }
 }
 
+// The bound leaves a multiprocessor the registers for a block of the kernel before or after.
 template <DType kType, DType kWeights, int kTiles>
-__global__ void __launch_bounds__(512, 1) stream_weights(const __grid_constant__ ProductWork work, Ahead ahead) {
+__global__ void __launch_bounds__(512, 1) stream_weights(const __grid_constant__ ProductWork work) {
   ptx::let_next_kernel_start();
   const Product& absorbed = work.absorption.product;
   if (work.multiplies()) {
-    multiply<kType, kWeights, kTiles>(work, ahead);
+    multiply<kType, kWeights, kTiles>(work);
     if (!work.absorbs()) return;
     __syncthreads();
   } else {
@@ -433,12 +433,9 @@ bool launch_streaming(const Gpu& gpu, const ProductWork& work) {
   shape.tokens = ceil_div(tokens, ceil_div(tokens, room));
   shape.rows = warps * (work.multiplies() ? kWarpRows : kWarpChannels);
   plan = divided(gpu, work, shape);
-  int shared_bytes = shape.tokens * token_pitch(plan);
-  shared_bytes = max_of(shared_bytes, tune("TUNE_PP_SMEM", 0) << 10);
-  const Ahead ahead{work.absorbs() ? tune("TUNE_PP_UP", 24) : tune("TUNE_PP_DOWN", work.follows ? 192 : 0),
-                    tune("TUNE_PP_KUP", 1)};
+  const int shared_bytes = shape.tokens * token_pitch(plan);
   gpu.launch(shape.tokens <= 8 ? pick_kernel<WithTiles<1>::Kernel>(work) : pick_kernel<WithTiles<4>::Kernel>(work),
-             {dim3(plan.blocks()), 32 * warps, shared_bytes, work.follows}, plan, ahead);
+             {dim3(plan.blocks()), 32 * warps, shared_bytes, work.follows}, plan);
   return true;
 }
 

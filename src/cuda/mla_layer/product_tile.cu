@@ -1,5 +1,4 @@
 #include "cuda/mla_layer/product_tile.cuh"
-#include "cuda/tune.h"
 
 namespace attnkit::cuda {
 namespace {
@@ -37,7 +36,7 @@ int count_block_rows(const Gpu& gpu, const ProductWork& work) {
     return tiles * ceil_div(divided(gpu, work, shape).blocks(), gpu.multiprocessors());
   };
   const int64_t least = load(1);
-  int tiles = static_cast<int>(min_of<int64_t>(least, tune("TUNE_TILES", kMostRowTiles)));
+  int tiles = static_cast<int>(min_of<int64_t>(least, kMostRowTiles));
   while (load(tiles) > least) --tiles;
   return tiles * kTileShape.rows;
 }
