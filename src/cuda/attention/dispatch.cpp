@@ -233,7 +233,9 @@ class Dispatch {
     planned_ = ragged || (may_split && queries.requests > 1 && !lengths_are_known(p_));
     if (planned_) return;
     schedule.blocks = static_cast<int>(blocks);
-    schedule.splits = schedule.max_partials = schedule.splits > 1 ? static_cast<int>(items_) * schedule.splits : 0;
+    schedule.splits =
+        tune("TUNE_SPLITS", choose_splits(schedule, {static_cast<int>(items_), steps, static_cast<float>(steps)}));
+    schedule.max_partials = schedule.splits > 1 ? static_cast<int>(items_) * schedule.splits : 0;
   }
 
   void check_plan_size() const {
