@@ -172,6 +172,31 @@ def test_ascend_paged_attention(best_backend):
     check(step, gqa, best_backend)
 
 
+def test_numbers_that_must_match_symbolic_sizes(best_backend):
+    def step(q, cache, table, lens, slots, indices):
+        out, chosen = torch.empty_like(q[..., :64]), torch.empty_like(indices[:, 0])
+        attnkit.mla_attention(q, cache, table, lens, scale=0.1, value_width=64, out=out)
+        keys = KeyStream(cache[..., :32], table, lens)
+        return out, attnkit.index_topk(q[..., :32], q[..., 0], keys, 11, out=chosen)
+
+    check(step, latent, best_backend)
+
+
+@pytest.mark.parametrize("mask_type", [1, 2])
+def test_ascend_masks_and_nz_caches(mask_type, best_backend):
+    def arguments(requests, columns):
+        mask = randn(requests, *[6, 1][2 - mask_type :], columns * PAGE_SIZE)
+        return {"q": randn(requests, 6, 32), "cache": randn(PAGES, 4, PAGE_SIZE, 16), "mask": mask} | pages(
+            requests, columns
+        )
+
+    def step(q, cache, mask, table, lens, slots):
+        options = {"head_num": 6, "kv_head_num": 2, "input_layout": "NZ", "mask_type": mask_type}
+        return ascend.paged_attention(q, cache, cache, table, lens, mask=mask, **options)
+
+    check(step, arguments, best_backend)
+
+
 def test_ascend_latent_attention(best_backend):
     def step(q, cache, table, lens, slots, indices):
         parts = (q[..., :512], q[..., 512:], cache[..., :512], cache[..., 512:])

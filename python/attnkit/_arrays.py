@@ -72,6 +72,16 @@ def last_extent(array: Array) -> int:
     return shape[-1] if shape else 0
 
 
+def is_among(size: int, *choices: int) -> bool:
+    """`size in choices`, which torch 2.11 traces as False whenever `size` is a number and its match is symbolic."""
+    return any(size == choice for choice in choices)
+
+
+def allows(given: int | None, size: int) -> bool:
+    """`given in (None, size)`, for the same reason."""
+    return given is None or given == size
+
+
 def cache_width(cache: Cache | Array) -> int:
     """The channels of a decoded row."""
     if not isinstance(cache, Cache):

@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict, Unpack
 
-from ._arrays import cache_width, dtype_of, empty, last_extent, shape_of
+from ._arrays import allows, cache_width, dtype_of, empty, last_extent, shape_of
 from ._dispatch import operators_for
 from ._types import ArgumentError, Array, Cache, Context, KeyStream, MaskRows
 
@@ -91,7 +91,7 @@ def _attend(name: str, q: Array, value_width: int, arguments: dict[str, Any]) ->
 
 def latent_width(name: str, q: Array, cache: Cache | Array, given: int | None, out: Array | None) -> int:
     if out is not None:
-        if given not in (None, last_extent(out)):
+        if not allows(given, last_extent(out)):
             raise ArgumentError(name, "value_width", f"is {given}, but out has {last_extent(out)} channels")
         return last_extent(out)
     if given is not None:

@@ -3,7 +3,7 @@
 from numbers import Integral
 from typing import Any
 
-from ._arrays import empty, last_extent, shape_of
+from ._arrays import allows, empty, last_extent, shape_of
 from ._dispatch import operators_for
 from ._types import ArgumentError, Array, Compressor, Context, KeyStream, Pairing
 
@@ -92,7 +92,7 @@ def index_topk(
         raise ArgumentError("index_topk", "top_k", f"is {top_k!r}, expected an integer of 0 or more")
     if out is None:
         out = empty("index_topk", q, (*shape_of(q)[:-2], top_k or 0), "int32")
-    elif top_k not in (None, last_extent(out)):
+    elif not allows(top_k, last_extent(out)):
         raise ArgumentError("index_topk", "top_k", f"is {top_k}, but out has {last_extent(out)} entries per list")
     if return_scores and scores is None:
         scores = empty("index_topk", q, shape_of(out), "float32")

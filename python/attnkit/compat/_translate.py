@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import dtype_of, empty, is_traced, shape_of, torch_of
+from .._arrays import allows, dtype_of, empty, is_traced, shape_of, torch_of
 from .._types import ArgumentError, Array, Context
 
 # Where a message's second half mentions another argument: "..., but k_cache has 3".
@@ -42,7 +42,7 @@ def check_shape(name: str, array: Array, meaning: str, *extents: int | None) -> 
     if not hasattr(array, "shape"):
         raise BadArgumentError(name, f"is a {type(array).__name__}, expected an array")
     shape = shape_of(array)
-    if len(shape) != len(extents) or any(want not in (None, got) for want, got in zip(extents, shape, strict=True)):
+    if len(shape) != len(extents) or not all(allows(want, got) for want, got in zip(extents, shape, strict=True)):
         known = ", ".join("any" if extent is None else str(extent) for extent in extents)
         raise BadArgumentError(name, f"has shape {list(shape)}, expected {meaning} = [{known}]")
     return shape

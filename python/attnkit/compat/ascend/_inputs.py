@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays import dtype_of, is_traced, shape_of, torch_of
+from ..._arrays import allows, dtype_of, is_traced, shape_of, torch_of
 from ..._types import Array, Cache, Context, Layout
 from .._translate import (
     BadArgumentError,
@@ -76,9 +76,9 @@ def _nz_view(name: str, data: Array, heads: int, width: int | None) -> Array:
     """An NZ cache as [N, G, D / C, P, C]. It comes as [N, G * D / C, P, C], or declared as [N, P, G, D]."""
     pages, second, third, last = shape_of(data)
     strip = _strip_width(data)
-    if last == strip and second % heads == 0 and width in (None, second // heads * strip):
+    if last == strip and second % heads == 0 and allows(width, second // heads * strip):
         return data.reshape(pages, heads, second // heads, third, strip)  # splitting an axis never copies
-    if third != heads or last % strip != 0 or width not in (None, last):
+    if third != heads or last % strip != 0 or not allows(width, last):
         meaning = f"[pages, {heads} * {width or 'channels'} / {strip}, page_size, {strip}]"
         raise BadArgumentError(name, f"has shape {list(shape_of(data))}, expected the NZ shape {meaning}")
     shape = (pages, heads, last // strip, second, strip)

@@ -1,6 +1,6 @@
 """ATB's mask shapes, as the `mask` and `mask_rows` of a native call."""
 
-from ..._arrays import shape_of
+from ..._arrays import is_among, shape_of
 from ..._types import Array, MaskRows
 from .._translate import BadArgumentError, check_shape, check_type, full, library
 from ._inputs import Sequences
@@ -47,7 +47,7 @@ def _norm_mask(mask: Array, batch: int, multi_token: bool) -> tuple[Array, MaskR
     match shape_of(mask):
         case (1, _):
             return mask, MaskRows.REQUEST
-        case (count, 1, _) if count in (1, batch):
+        case (count, 1, _) if is_among(count, 1, batch):
             return mask, MaskRows.REQUEST
         case (rows, columns) if rows == columns:
             return mask, MaskRows.POSITION
@@ -55,13 +55,13 @@ def _norm_mask(mask: Array, batch: int, multi_token: bool) -> tuple[Array, MaskR
 
 
 def _alibi_mask(mask: Array, batch: int, heads: int) -> Array:
-    if _is_tiled(mask) and len(mask) in (heads, batch * heads):
+    if _is_tiled(mask) and is_among(len(mask), heads, batch * heads):
         first_rows = _untile(mask[:, :, :1])
         return first_rows.reshape(len(mask) // heads, heads, first_rows.shape[2])
     match shape_of(mask):
         case (count, 1, _) if count == heads:
             return mask[None, :, 0]
-        case (count, mask_heads, 1, _) if count in (1, batch) and mask_heads in (1, heads):
+        case (count, mask_heads, 1, _) if is_among(count, 1, batch) and is_among(mask_heads, 1, heads):
             return mask[:, :, 0]
     raise _refuse(mask, f"[{heads}, 1, keys], [{batch}, {heads}, 1, keys] or [{batch}, 1, 1, keys] for an alibi mask")
 

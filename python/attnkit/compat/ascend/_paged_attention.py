@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ... import _attention as native
-from ..._arrays import cache_width, dtype_of, empty
+from ..._arrays import cache_width, dtype_of, empty, is_among
 from ..._types import Array, Cache, Context, Layout
 from .._translate import BadArgumentError, called_as, check_device, check_integers, check_shape, check_type
 from . import _masks
@@ -120,7 +120,7 @@ def paged_attention(
         check_range("kv_head_num", kv_head_num, 0, heads)
         combined, int8_q = mla_v_head_size > 0, quant_type in (_INT8_OFFLINE, _INT8_ONLINE)
         kv_heads = kv_head_num or (1 if combined else max(heads, 1))
-        if head_num not in (0, heads):
+        if not is_among(head_num, 0, heads):
             raise BadArgumentError("head_num", f"is {head_num}, but q has {heads} heads")
         if heads % kv_heads != 0:
             raise BadArgumentError("kv_head_num", f"is {kv_heads}, which does not divide the {heads} heads of q")
