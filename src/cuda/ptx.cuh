@@ -35,12 +35,17 @@ __device__ __forceinline__ int thread_index() {
 // Copies kBytes (4, 8 or 16), or reads nothing and writes zeros if not `valid`.
 template <int kBytes = 16>
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool valid = true) {
-  const int size = valid ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+    asm volatile(
+        "{.reg .pred skip; setp.eq.s32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip;}" ::"r"(
+            to),
+        "l"(from), "r"(int{valid})
+        : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes), "r"(size)
-                 : "memory");
+    asm volatile(
+        "{.reg .pred skip; setp.eq.s32 skip, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, skip;}" ::"r"(to),
+        "l"(from), "n"(kBytes), "r"(int{valid})
+        : "memory");
   }
 }
 
@@ -100,8 +105,19 @@ __device__ __forceinline__ void mma_int8(int32_t (&d)[4], const uint32_t (&a)[4]
 
 // ---- Arithmetic. A "pair" is two 16-bit floats in one register, the first in its low half.
 
+// a * b + c in one instruction. Left to itself the compiler widens the factors, and takes three.
+__device__ __forceinline__ int64_t wide_product(int a, int b, int64_t c = 0) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 __device__ __forceinline__ float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -141,6 +157,19 @@ __device__ __forceinline__ uint32_t float8_pair_to_float16(uint32_t codes) {
   pair = fma_pair<DType::kFloat16>(pair, 0x5C005C00, 0x80008000);
 #endif
   return pair;
+}
+
+// The same for all four codes of a word.
+__device__ __forceinline__ uint2 float8_quad_to_float16(uint32_t codes) {
+#if __CUDA_ARCH__ >= 890
+  uint2 pairs;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+#else
+  return make_uint2(float8_pair_to_float16(codes), float8_pair_to_float16(codes >> 16));
+#endif
 }
 
 // Two float8 codes in the low half, rounded and saturated as by to_float8.

@@ -17,7 +17,8 @@ __device__ __forceinline__ void widen_codes(uint2 codes, bool int8, float (&x)[8
   } else {
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
-      const uint32_t pair = ptx::float8_pair_to_float16(words[i / 4] >> (i % 4 * 8));
+      const uint2 pairs = ptx::float8_quad_to_float16(words[i / 4]);
+      const uint32_t pair = i % 4 == 0 ? pairs.x : pairs.y;
       x[i] = from_float16(static_cast<uint16_t>(pair));
       x[i + 1] = from_float16(static_cast<uint16_t>(pair >> 16));
     }
@@ -29,6 +30,14 @@ __device__ __forceinline__ uint4 narrow(const float (&x)[8], float scale) {
   return make_uint4(
       ptx::make_pair<kType>(x[0] * scale, x[1] * scale), ptx::make_pair<kType>(x[2] * scale, x[3] * scale),
       ptx::make_pair<kType>(x[4] * scale, x[5] * scale), ptx::make_pair<kType>(x[6] * scale, x[7] * scale));
+}
+
+// A chunk of 16 codes becomes two chunks of channels. If the eight lanes of a row all stored their first ones together,
+// they would share banks in pairs, so the upper four begin with their second.
+__device__ __forceinline__ bool decodes_backwards(int lane) { return (lane & 4) != 0; }
+
+__device__ __forceinline__ uint2 half_of(uint4 codes, bool second) {
+  return make_uint2(second ? codes.z : codes.x, second ? codes.w : codes.y);
 }
 
 }  // namespace attnkit::cuda

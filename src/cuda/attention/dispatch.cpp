@@ -1,6 +1,5 @@
 // Chooses an attention kernel and a schedule from what the host knows, and launches them.
 #include <algorithm>
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -22,36 +21,79 @@ bool queries_are_clean(const AttentionProblem& p) {
          (!p.q_rope || vector_rows(p.q_rope, p.key_width - p.q_width));
 }
 
+bool chunk_strides(const View& view) {
+  return aligned_rows(view) &&
+         std::ranges::all_of(view.stride, [](int64_t stride) { return std::in_range<int>(stride / 16); });
+}
+
 // `place` is the part's first channel in a tile.
 Fetch choose_fetch(const RowPart& part, int place, DType compute_type) {
   if (part.width == 0) return Fetch::kNone;
   // Eight lanes copy 128 bytes at a time, which must be whole strips or lie within one.
   const int64_t strip_bytes = int64_t{part.element_size} << part.strip_shift;
   const bool chunks = part.contiguous() || (strip_bytes >= 16 && strip_bytes <= 128 && part.codes.stride[3] % 16 == 0);
-  if (!chunks || !aligned_rows(part.codes) || part.width * part.element_size % 16 != 0 || place % 8 != 0)
+  if (!chunks || !chunk_strides(part.codes) || part.width * part.element_size % 16 != 0 || place % 8 != 0)
     return Fetch::kElements;
   if (part.scaling != Scaling::kNone) return Fetch::kDecode;
   return part.codes.dtype == compute_type ? Fetch::kCopy : Fetch::kElements;
 }
 
+PartChunks describe_chunks(const RowPart& part, Fetch fetch) {
+  if (fetch != Fetch::kCopy && fetch != Fetch::kDecode) return {.fetch = fetch};
+  const auto stride = [&](int axis) { return static_cast<int>(part.codes.stride[axis] / 16); };
+  PartChunks chunks{reinterpret_cast<const uint4*>(part.codes.data), stride(0), stride(1), stride(2),
+                    part.width * part.element_size / 16};
+  chunks.fetch = fetch;
+  if (!part.contiguous()) {
+    chunks.strip_stride = stride(3);
+    chunks.strip_shift = static_cast<uint8_t>(part.strip_shift - (part.element_size == 2 ? 3 : 4));
+  }
+  return chunks;
+}
+
+void add_lookup(Launch& launch, const View& view, int64_t i, int64_t j = 1, int64_t k = 1) {
+  if (view && launch.lookup_count < Launch::kMostLookups)
+    launch.lookups[launch.lookup_count++] = {view.data, view.at(i - 1, j - 1, k - 1) - view.data + 4};
+}
+
+void add_lookups(Launch& launch) {
+  const AttentionProblem& p = launch.problem;
+  const int requests = p.queries.requests;
+  for (const Stream& stream : std::span(p.streams, p.stream_count)) {
+    add_lookup(launch, stream.table, requests, p.kv_heads, ceil_div(stream.capacity, max_of(stream.keys.page_size, 1)));
+    add_lookup(launch, stream.indices, requests, p.queries.extent, stream.topk);
+    for (const View& view : {stream.lens, stream.offsets, stream.residual}) add_lookup(launch, view, requests);
+  }
+  for (const View& view : {p.queries.offsets, p.queries.lens}) add_lookup(launch, view, requests);
+  add_lookup(launch, p.sinks, p.heads);
+}
+
 Launch describe_access(const AttentionProblem& p) {
   Launch launch{.problem = p};
   for (int s = 0; s < p.stream_count; ++s) {
+    launch.by_page_size[s] = Divisor(max_of(p.streams[s].keys.page_size, 1));
     for (int which = 0; which < kParts; ++which) {
       const int place = which == kKeyRope ? p.streams[s].keys.main.width : 0;
-      launch.fetch[s][which] = choose_fetch(launch.part(s, which), place, p.compute_type);
-      launch.finishes_tiles |= launch.fetch[s][which] > Fetch::kCopy;
+      const Fetch fetch = choose_fetch(launch.part(s, which), place, p.compute_type);
+      launch.chunks[s][which] = describe_chunks(launch.part(s, which), fetch);
+      launch.finishes_tiles |= fetch > Fetch::kCopy;
     }
   }
+  add_lookups(launch);
+  constexpr int kDraftTokens = 8;
+  launch.streams_keys = p.queries.total() <= int64_t{kDraftTokens} * p.queries.requests;
   launch.modified = p.modifies_scores() || p.request_scale || p.scale <= 0;
+  launch.to_log2 = launch.modified ? kLog2E : p.scale * kLog2E;
+  launch.slack = p.max_scores ? 0 : min_of(8 / launch.to_log2, 1e30F);  // weights stay below 2^8, well within float16
   launch.vector_out = p.out.dtype == p.compute_type && vector_rows(p.out, p.value_width);
-  launch.partial_width = round_up(p.value_width, 8);
+  launch.partial_width = round_up(p.value_width, 16);
   return launch;
 }
 
 bool loads_elements(const Launch& launch) {
-  return std::ranges::any_of(launch.fetch,
-                             [](const auto& parts) { return std::ranges::count(parts, Fetch::kElements) > 0; });
+  return std::ranges::any_of(launch.chunks, [](const auto& parts) {
+    return std::ranges::count(parts, Fetch::kElements, &PartChunks::fetch) > 0;
+  });
 }
 
 // The query rows that share keys in a typical request.
@@ -82,11 +124,6 @@ bool lengths_are_known(const AttentionProblem& p) {
   });
 }
 
-int tune(const char* name, int otherwise) {
-  const char* value = std::getenv(name);
-  return value ? std::atoi(value) : otherwise;
-}
-
 // Of the narrowest kernels that fit, the one with the fewest rows that holds a request's, or else the most.
 const Kernel& choose_mma_kernel(const AttentionProblem& p, int64_t rows) {
   const bool bfloat16 = p.compute_type == DType::kBFloat16;
@@ -108,26 +145,28 @@ const Kernel& choose_mma_kernel(const AttentionProblem& p, int64_t rows) {
 // Whether the wgmma kernels' loaders can bring this stream's rows.
 bool hopper_loads(const Launch& launch, int s, bool decodes) {
   const CacheRows& keys = launch.problem.streams[s].keys;
-  const auto& fetch = launch.fetch[s];
-  if (keys.main.width % 64 != 0 || fetch[kKeyRope] > Fetch::kCopy || fetch[kValues] > Fetch::kCopy) return false;
-  if (!decodes) return fetch[kKeyMain] == Fetch::kCopy;
-  return fetch[kKeyMain] == Fetch::kDecode && keys.main.codes.dtype == DType::kFloat8E4M3 &&
-         !keys.main.scaled_by_channel() && keys.main.contiguous() && keys.rope.contiguous() && keys.rope.width <= 64;
+  const auto fetch = [&](Part which) { return launch.chunks[s][which].fetch; };
+  if (keys.rope.width != 0 && keys.rope.width != 64) return false;
+  if (fetch(kKeyRope) > Fetch::kCopy || fetch(kValues) > Fetch::kCopy) return false;
+  if (!decodes) return fetch(kKeyMain) == Fetch::kCopy;
+  return fetch(kKeyMain) == Fetch::kDecode && keys.main.codes.dtype == DType::kFloat8E4M3 &&
+         !keys.main.scaled_by_channel() && keys.main.contiguous() && std::in_range<int>(keys.main.scales.stride[0]) &&
+         std::in_range<int>(keys.main.scales.stride[1]);
 }
 
 const Kernel& choose_kernel(const Gpu& gpu, const Launch& launch) {
   const AttentionProblem& p = launch.problem;
-  const int64_t rows = tune("TUNE_ROWS", typical_rows(p));
+  const int64_t rows = typical_rows(p);
   if constexpr (ATTNKIT_WITH_HOPPER) {
     const bool latent = p.streams[0].values.width == 0;
-    const bool decodes = latent && launch.fetch[0][kKeyMain] == Fetch::kDecode;
+    const bool decodes = latent && launch.chunks[0][kKeyMain].fetch == Fetch::kDecode;
     // With few rows memory is the limit, and the mma.sync kernels keep more of it in flight.
     if (gpu.kernel_set().hopper && rows > 16) {
       for (const Kernel& kernel :
            latent ? sm90::latent_kernels(p.compute_type, decodes) : sm90::prefill_kernels(p.compute_type)) {
         if (kernel.key_width != p.key_width || kernel.value_width != p.value_width) continue;
-        const bool loads =
-            hopper_loads(launch, 0, decodes) && (p.stream_count == 1 || hopper_loads(launch, 1, decodes));
+        const bool loads = p.q_width % 64 == 0 && p.key_width - p.q_width <= 64 && hopper_loads(launch, 0, decodes) &&
+                           (p.stream_count == 1 || hopper_loads(launch, 1, decodes));
         // The stand-in keeps the size of a block, so that a plan does not depend on formats or alignment.
         return loads && !launch.modified ? kernel : choose_mma_kernel(p, kernel.rows);
       }
@@ -140,12 +179,21 @@ int shared_bytes(const Kernel& kernel, int stages) { return kernel.fixed_bytes +
 
 // As many blocks to a multiprocessor as the kernel wants, and then as many stages as fit.
 void fit_to_card(const Gpu& gpu, const Kernel& kernel, Launch& launch) {
-  const int blocks =
-      min_of(tune("TUNE_BLOCKS", kernel.most_blocks), gpu.blocks_that_fit(shared_bytes(kernel, kernel.least_stages)));
+  const int blocks = min_of(kernel.most_blocks, gpu.blocks_that_fit(shared_bytes(kernel, kernel.least_stages)));
   launch.stages = kernel.most_stages;
   while (gpu.blocks_that_fit(shared_bytes(kernel, launch.stages)) < blocks) --launch.stages;
-  launch.schedule.block_rows = kernel.rows;
   launch.schedule.workers = blocks * gpu.multiprocessors();
+}
+
+void cut_into_blocks(const AttentionProblem& p, int block_rows, Schedule& schedule) {
+  schedule.block_rows = block_rows;
+  schedule.group = p.group();
+  schedule.token_blocks = p.tokens_share_keys() ? 0 : ceil_div(p.group(), block_rows);
+  schedule.section = p.kv_heads % 8 == 0 ? 8 : p.kv_heads;
+  schedule.by_block_rows = Divisor(block_rows);
+  schedule.by_group = Divisor(max_of(schedule.group, 1));
+  schedule.by_token_blocks = Divisor(max_of(schedule.token_blocks, 1));
+  schedule.by_section = Divisor(schedule.section);
 }
 
 // The splits for a batch of equal requests.
@@ -200,11 +248,8 @@ class Dispatch {
 
     // With a block to an item the card balances uneven ones itself. Blocks loop over any further units.
     const Schedule& schedule = launch_.schedule;
-    int64_t blocks = planned_ ? clamp_to<int64_t>(schedule.workers, items_, items_ + schedule.max_partials)
-                              : items_ * schedule.splits;
-    if (kernel_.persistent && tune("TUNE_PERSIST", !planned_ || lengths_are_known(p_)))
-      blocks = min_of<int64_t>(blocks, schedule.workers);
-    launch_.tune = tune("TUNE", 0);
+    int64_t blocks = planned_ ? clamp_to<int64_t>(schedule.workers, items_, schedule.units) : schedule.units;
+    if (kernel_.persistent && (!planned_ || lengths_are_known(p_))) blocks = min_of<int64_t>(blocks, schedule.workers);
     gpu_.launch(kernel_.entry, {dim3(blocks), kernel_.threads, shared_bytes(kernel_, launch_.stages), true}, launch_);
     if (schedule.max_partials > 0 || p_.queries.offsets || p_.queries.lens) launch_merge(gpu_, launch_, items_);
   }
@@ -219,7 +264,10 @@ class Dispatch {
     Schedule& schedule = launch_.schedule;
     const Tokens& queries = p_.queries;
     const bool ragged = queries.offsets && queries.requests > 1;
-    int64_t blocks = schedule.blocks_for(p_, queries.extent);
+    if (const int64_t rows = int64_t{queries.extent} * p_.group(); rows > kMaxLength)
+      call_.fail("q", "has ", rows, " rows for one KV head, but the limit is ", kMaxLength);
+    cut_into_blocks(p_, kernel_.rows, schedule);
+    int64_t blocks = schedule.blocks_for(queries.extent);
     if (ragged && p_.tokens_share_keys())
       blocks += (queries.requests - 1) * int64_t{kernel_.rows - 1} / kernel_.rows + 1;
     items_ = blocks * p_.kv_heads * (ragged ? 1 : queries.requests);
@@ -231,11 +279,15 @@ class Dispatch {
       schedule.max_partials =
           static_cast<int>(min_of<int64_t>(int64_t{kMaxSplitWaves} * schedule.workers, items_ * steps));
     planned_ = ragged || (may_split && queries.requests > 1 && !lengths_are_known(p_));
+    schedule.units = static_cast<int>(items_) + schedule.max_partials;
     if (planned_) return;
     schedule.blocks = static_cast<int>(blocks);
-    schedule.splits =
-        tune("TUNE_SPLITS", choose_splits(schedule, {static_cast<int>(items_), steps, static_cast<float>(steps)}));
+    schedule.splits = choose_splits(schedule, {static_cast<int>(items_), steps, static_cast<float>(steps)});
     schedule.max_partials = schedule.splits > 1 ? static_cast<int>(items_) * schedule.splits : 0;
+    schedule.units = static_cast<int>(items_) * schedule.splits;
+    const int request_items = max_of(schedule.blocks * p_.kv_heads, 1);
+    schedule.by_request_items = Divisor(request_items);
+    schedule.by_request_units = Divisor(request_items * schedule.splits);
   }
 
   void check_plan_size() const {

@@ -46,18 +46,25 @@ struct Tiling {
   static_assert(kKeyWidth % (16 * kChannelWarps) == 0 && kWarpValues % 16 == 0 && kPitch % 32 == 16);
   static_assert(kChannelWarps == 1 || kRowTiles == 1);
 
+  // Where memory is the limit, it is worth a second barrier to have every stage in flight while waiting for a tile.
+  static constexpr bool kRefillsFirst = kRows == 16 || kMostStages == 1;
+
+  // Slots are found a batch at a time, and the ring holds two.
+  static constexpr int kBatchTiles = 256 / kKeys;
+  static constexpr int kRingTiles = 2 * kBatchTiles;
+
   using Unit = cuda::Unit<kRows, kKeys>;
 };
 
 // The stages follow this in shared memory.
 template <class T>
-struct alignas(128) BlockState {
+struct BlockState {
   static constexpr int kScoreParts = T::kChannelWarps > 1 ? T::kKeys / 8 * T::kThreads : 1;
   static constexpr int kParked = (T::kSteps - T::kHeldSteps) * T::kRowTiles * T::kThreads;
 
-  float4 score_parts[kScoreParts];  // [group of keys][thread]
-  uint4 parked_q[kParked + 1];      // [step][row tile][thread]
-  SlotRing<T::kKeys> ring;
+  float4 score_parts[kScoreParts];     // [group of keys][thread]
+  uint4 parked_q[max_of(kParked, 1)];  // [step][row tile][thread]
+  SlotRing<T::kKeys, T::kRingTiles> ring;
   typename T::Unit unit;
 };
 
@@ -104,28 +111,32 @@ class WarpAttention {
     multiply_keys(stage, s);
     if constexpr (T::kChannelWarps > 1) add_score_parts(s[0]);
 
-    const int start = SlotRing<T::kKeys>::start(tile);
+    const unsigned at = static_cast<unsigned>(tile) % T::kRingTiles;
+    const bool masked = !needs_no_mask(state_.ring.bits[at]);
     uint32_t weights[T::kRowTiles][kGroups / 2][4];
 #pragma unroll
     for (int m = 0; m < T::kRowTiles; ++m) {
       const int row = first_row() + 16 * m;
-      if (launch_.modified) modify_scores(launch_.problem, state_.unit, tile, state_.ring.slots + start, row, s[m]);
-      mask_scores(state_.unit, tile, state_.ring.present + start / 32, row, s[m]);
+      if (launch_.modified) modify_scores(launch_.problem, state_.unit, tile, state_.ring.slots[at], row, s[m]);
+      if (masked) mask_scores(state_.unit, tile, state_.ring.bits[at], row, s[m]);
       float rescale[2];
-      softmax_[m].template update<true>(launch_, s[m], rescale);
-      rescale_sums(o_[m], rescale);
+      if (softmax_[m].raise(launch_, s[m], rescale)) rescale_sums(o_[m], rescale);
+    }
+#pragma unroll
+    for (int m = 0; m < T::kRowTiles; ++m) {
+      softmax_[m].template weigh<true>(launch_, s[m]);
 #pragma unroll
       for (int j = 0; j < kGroups / 2; ++j) pack_weights<kType>(weights[m][j], s[m][2 * j], s[m][2 * j + 1]);
     }
     multiply_values(stage, weights);
   }
 
-  __device__ __forceinline__ void store() const {
+  __device__ __forceinline__ void store() {
 #pragma unroll
-    for (int i = 0; i < 2 * T::kRowTiles; ++i) {
-      const int r = first_row() + 8 * i + lane_index() / 4;
-      const float factor = softmax_[i / 2].finish(launch_, state_.unit, r, i % 2, column() == 0);
-      store_row<kType>(launch_, state_.unit, r, i % 2, column() * T::kWarpValues, o_[i / 2], factor);
+    for (int m = 0; m < T::kRowTiles; ++m) {
+      float factors[2];
+      softmax_[m].finish(launch_, state_.unit, first_row() + 16 * m, column() == 0, factors);
+      store_rows<kType>(launch_, state_.unit, first_row() + 16 * m, column() * T::kWarpValues, o_[m], factors);
     }
   }
 
@@ -197,7 +208,7 @@ class WarpAttention {
   __device__ __forceinline__ void multiply_values(uint32_t stage,
                                                   const uint32_t (&weights)[T::kRowTiles][kGroups / 2][4]) {
     const int lane = lane_index();
-    const int start = T::kOwnValues && launch_.fetch[0][kValues] != Fetch::kNone ? T::kKeyWidth : 0;
+    const int start = T::kOwnValues && launch_.chunks[0][kValues].fetch != Fetch::kNone ? T::kKeyWidth : 0;
     const uint32_t values = stage + lane % 16 * T::kPitch + lane / 16 * 16 + 2 * (start + column() * T::kWarpValues);
 #pragma unroll
     for (int step = 0; step < kGroups / 2; ++step) {
@@ -226,15 +237,16 @@ __device__ __forceinline__ void wait_copies(int pending) {
   if (pending == 0) ptx::wait_copies<0>();
   if (pending == 1) ptx::wait_copies<1>();
   if (pending == 2) ptx::wait_copies<2>();
-  if (pending >= 3) ptx::wait_copies<3>();
+  if (pending == 3) ptx::wait_copies<3>();
+  if (pending >= 4) ptx::wait_copies<4>();
 }
 
 template <DType kType, class T>
 __device__ __forceinline__ void attend_unit(const Launch& launch, BlockState<T>& state, char* stages) {
   const auto& unit = state.unit;
   const auto loader = [&](int tile, int stage) {
-    const Slot* slots = state.ring.slots + SlotRing<T::kKeys>::start(tile);
-    return TileLoader<kType, T>(launch, unit.place(tile).stream, unit.kv_head, slots, stages + stage * T::kStageBytes);
+    const Slot* slots = state.ring.slots[static_cast<unsigned>(tile) % T::kRingTiles];
+    return TileLoader<kType, T>(launch, unit.stream_of(tile), unit.kv_head, slots, stages + stage * T::kStageBytes);
   };
   WarpAttention<kType, T> warp(launch, state);
   warp.load_queries();
@@ -245,23 +257,24 @@ __device__ __forceinline__ void attend_unit(const Launch& launch, BlockState<T>&
   for (int tile = -ahead; tile < unit.tiles; ++tile) {
     const int next = tile + ahead;
     const int stage = filling == ahead ? 0 : filling + 1;
-    if (next % SlotRing<T::kKeys>::kBatchTiles == 0 && next < unit.tiles) {
-      state.ring.template find_batch<T::kThreads>(launch.problem, unit, next, ptx::thread_index());
+    if (next % T::kBatchTiles == 0 && next < unit.tiles) {
+      constexpr int kWords = T::kBatchTiles * T::kKeys / T::kThreads;
+      state.ring.template find<kWords>(launch, unit, next * T::kKeys + ptx::thread_index() / 32 * 32 * kWords, 0);
     }
     const auto start_next = [&] {
       if (next < unit.tiles) loader(next, filling).start();
       ptx::commit_copies();
     };
-    if constexpr (T::kMostStages == 1) {
+    if constexpr (T::kRefillsFirst) {
       __syncthreads();
       start_next();
     }
     if (tile >= 0) {
-      wait_copies(max_of(ahead - 1, 0));
+      wait_copies(T::kRefillsFirst ? ahead : ahead - 1);
       if (launch.finishes_tiles) loader(tile, stage).finish();
     }
     __syncthreads();  // this tile is whole, and no warp still reads the one before it
-    if constexpr (T::kMostStages > 1) start_next();
+    if constexpr (!T::kRefillsFirst) start_next();
     if (tile >= 0 && warp.has_rows()) warp.attend(tile, ptx::shared_address(stages) + stage * T::kStageBytes);
     filling = stage;
   }
@@ -278,6 +291,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocks) attend(const __grid_c
       *reinterpret_cast<uint4*>(stages + i) = make_uint4(0, 0, 0, 0);
     }
   }
+  prefetch_lookups(launch);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
@@ -293,7 +307,7 @@ template <DType kType, TilingChoice kChoice>
 constexpr Kernel mma_kernel(const char* name) {
   using T = Tiling<kChoice>;
   static_assert(sizeof(BlockState<T>) + min_of(2, T::kMostStages) * T::kStageBytes <= 99 << 10);
-  static_assert(T::kMostStages <= SlotRing<T::kKeys>::kBatchTiles, "a batch of slots must outlast the tiles in flight");
+  static_assert(T::kMostStages <= T::kBatchTiles, "a batch of slots must outlast the tiles in flight");
   return {name,
           attend<kType, T>,
           T::kKeyWidth,

@@ -19,27 +19,56 @@ enum class Fetch : uint8_t {
 // A stream's parts, in this order.
 enum Part : uint8_t { kKeyMain, kKeyRope, kValues, kParts };
 
-// The largest score of some of a row's keys, in natural units, and the sum of exp(score - max).
+// For some of a row's keys: a score near their largest, in natural units, and the sum of exp(score - reference).
 struct alignas(8) PartialTotal {
-  float max;
+  float reference;
   float sum;
 };
 
+// A part's rows in 16-byte chunks, so that finding one takes two 32-bit products.
+struct alignas(16) PartChunks {
+  const uint4* first = nullptr;
+  int page_stride = 0;
+  int slot_stride = 0;
+  int head_stride = 0;
+  int count = 0;         // in a row; 0 if the part is not fetched in chunks
+  int strip_stride = 8;  // a contiguous row counts as strips of 8 chunks
+  uint8_t strip_shift = 3;
+  Fetch fetch = Fetch::kNone;
+
+  ATTNKIT_INLINE bool contiguous() const { return strip_shift == 3 && strip_stride == 8; }
+};
+
+struct Bytes {
+  const char* start = nullptr;
+  int64_t size = 0;
+};
+
 struct Launch {
-  AttentionProblem problem;
+  static constexpr int kMostLookups = 16;
+
   Schedule schedule;
-  Fetch fetch[2][kParts] = {};
+  PartChunks chunks[2][kParts];
+  Divisor by_page_size[2];
   bool finishes_tiles = false;  // some part is more than a copy
+  bool streams_keys = false;    // few units read each key, so it will not be in the L2 cache
   int stages = 0;
-  int tune = 0;
 
   // Scores are either plain dot products, with the scale folded into the exponential, or are modified one by one.
   bool modified = false;
+  float to_log2 = 0;        // from scores as they come
+  float slack = 0;          // how far a score may exceed its row's reference
   bool vector_out = false;  // `out` is 16-bit, and takes 16-byte stores
 
-  float* partial_values = nullptr;         // [partial, block row, partial_width], not normalised
+  float* partial_values = nullptr;         // [partial, block row, partial_width], not normalised; see store_partial
   PartialTotal* partial_totals = nullptr;  // [partial, block row]
   int partial_width = 0;
+
+  AttentionProblem problem;
+
+  // The small arrays that lead, one through the other, from a unit's number to its keys.
+  Bytes lookups[kMostLookups];
+  int lookup_count = 0;
 
   ATTNKIT_INLINE const RowPart& part(int stream, int which) const {
     const Stream& s = problem.streams[stream];

@@ -1,8 +1,8 @@
 // Gathers a unit's keys and values into tiles of 16-bit channels in shared memory, whatever the cache's format.
 //
 // A tile row is the key, then the value unless it is part of the key, then 16 spare bytes, which keep ldmatrix free of
-// bank conflicts and hold the row's scales. Eight lanes serve a row. 8-bit codes are copied to the front of their
-// channels' place and decoded there by the same lanes, so a format costs no memory and no barrier of its own.
+// bank conflicts and hold the row's scales. Eight lanes serve a row. 8-bit codes are copied into their own
+// channels' place and decoded there by the same lane, so a format costs no memory and no barrier of its own.
 #pragma once
 
 #include "cuda/attention/decode.cuh"
@@ -25,7 +25,7 @@ class TileLoader {
   // Starts the asynchronous copies. A key without a slot becomes zeros.
   __device__ __forceinline__ void start() const {
     start_part<kKeyMain, Tiling::kKeyWidth>();
-    start_part<kKeyRope, 0>();
+    start_part<kKeyRope, 64>();
     if constexpr (Tiling::kOwnValues) start_part<kValues, Tiling::kValueWidth>();
   }
 
@@ -33,9 +33,18 @@ class TileLoader {
   __device__ __forceinline__ void finish() const {
 #pragma unroll 1
     for (int which = 0; which < kUsedParts; ++which) {
-      const Fetch fetch = launch_.fetch[stream_][which];
-      if (fetch == Fetch::kDecode) decode(launch_.part(stream_, which), which);
-      if (fetch == Fetch::kElements) load_elements(launch_.part(stream_, which), which);
+      const Fetch fetch = launch_.chunks[stream_][which].fetch;
+      if (fetch < Fetch::kDecode) continue;
+      const RowPart& part = launch_.part(stream_, which);
+      if (fetch == Fetch::kElements) {
+        load_elements(part, which);
+      } else if (part.scaled_by_channel()) {
+        decode_by_channel(part, which);
+      } else if (part.codes.dtype == DType::kInt8) {
+        decode<true>(part, which);
+      } else {
+        decode<false>(part, which);
+      }
     }
   }
 
@@ -51,14 +60,43 @@ class TileLoader {
   }
   __device__ __forceinline__ static int scale_place(int which) { return Tiling::kPitch - (which == kValues ? 4 : 16); }
 
+  // Where this lane's first chunk of codes lies, which is where the channels that it decodes first will go.
+  __device__ __forceinline__ int code_place() const { return 32 * lane_ + (decodes_backwards(lane_) ? 16 : 0); }
+
+  // Contiguous parts of up to kUsualWidth channels get unrolled code.
   template <Part kWhich, int kUsualWidth>
   __device__ __forceinline__ void start_part() const {
-    const Fetch fetch = launch_.fetch[stream_][kWhich];
-    if (fetch != Fetch::kCopy && fetch != Fetch::kDecode) return;
-    const RowPart& part = launch_.part(stream_, kWhich);
-    const uint32_t to = ptx::shared_address(rows_) + place(kWhich) + 16 * lane_;
-    copy_rows<kRowsEach, kRowStep, kRowStepBytes, 128, 2 * kUsualWidth>(part, kv_head_, slots_, lane_, to);
-    if (kWhich != kKeyRope && part.writer_picks_scales()) copy_scales(part, kWhich);
+    const PartChunks& part = launch_.chunks[stream_][kWhich];
+    if (part.count == 0) return;
+    const bool codes = kWhich != kKeyRope && part.fetch == Fetch::kDecode;
+    const uint32_t to = ptx::shared_address(rows_) + place(kWhich) + (codes ? code_place() : 16 * lane_);
+    const int to_step = codes ? 256 : 128;
+    const ChunkSource source(part, kv_head_, lane_);
+    const uint4* from[kRowsEach];
+    bool present[kRowsEach];
+#pragma unroll
+    for (int i = 0; i < kRowsEach; ++i) {
+      const Slot slot = slots_[i * kRowStep];
+      from[i] = source.row(slot);
+      present[i] = bool{slot};
+    }
+    const auto copy = [&](int j, int64_t step) {
+#pragma unroll
+      for (int i = 0; i < kRowsEach; ++i)
+        ptx::copy_async(to + i * kRowStepBytes + j * to_step, from[i] + j * step, present[i]);
+    };
+    const int own_chunks = part.count - lane_;
+    if (part.contiguous() && 8 * part.count <= kUsualWidth) {
+#pragma unroll
+      for (int j = 0; j < kUsualWidth / 64; ++j) {
+        if (8 * j < own_chunks) copy(j, 8);
+      }
+    } else {
+#pragma unroll 1
+      for (int j = 0; 8 * j < own_chunks; ++j) copy(j, source.step());
+    }
+    if (codes && launch_.part(stream_, kWhich).writer_picks_scales())
+      copy_scales(launch_.part(stream_, kWhich), kWhich);
   }
 
   __device__ __forceinline__ void copy_scales(const RowPart& part, int which) const {
@@ -72,60 +110,86 @@ class TileLoader {
     }
   }
 
-  // From the last 64 channels to the first, so that no code is overwritten before it is read.
+  template <bool kInt8>
   __device__ __forceinline__ void decode(const RowPart& part, int which) const {
     constexpr int kTogether = kRowsEach > 1 ? 2 : 1;
-    const bool int8 = part.codes.dtype == DType::kInt8;
-    const bool stored_scales = part.writer_picks_scales();
-    const bool by_channel = part.scaled_by_channel();
-    const float fixed_scale = stored_scales || by_channel ? 1.F : part.scale({0, 0}, kv_head_, 0);
-    const int start = place(which);
-    __syncwarp();
+    const bool stored = part.writer_picks_scales();
+    const bool exponents = part.scales.dtype == DType::kUInt8;
+    const float fixed_scale = stored ? 1.F : part.scale({0, 0}, kv_head_, 0);
+    const bool backwards = decodes_backwards(lane_);
+    const int start = place(which) + code_place() - 32 * lane_;
+    __syncwarp();  // other lanes copied the scales
 #pragma unroll 1
     for (char* rows = rows_; rows < rows_ + kRowsEach * kRowStepBytes; rows += kTogether * kRowStepBytes) {
 #pragma unroll 1
-      for (int c = (part.width - 1) / 64 * 64 + 8 * lane_; c >= 0; c -= 64) {
-        const bool inside = c < part.width;
-        uint2 codes[kTogether] = {};
+      for (int c = 16 * lane_; c < part.width; c += 128) {
+        const int group = c >> part.group_shift;
+        uint4 codes[kTogether];
+        float scales[kTogether];
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
-          if (inside) codes[i] = *reinterpret_cast<const uint2*>(rows + i * kRowStepBytes + start + c);
+          const char* row = rows + i * kRowStepBytes;
+          codes[i] = *reinterpret_cast<const uint4*>(row + start + 2 * c);
+          const uint32_t word =
+              reinterpret_cast<const uint32_t*>(row + scale_place(which))[exponents ? group / 4 : group];
+          scales[i] = !stored     ? fixed_scale
+                      : exponents ? from_exponent_byte(word >> group % 4 * 8)
+                                  : bits_as<float>(word);
         }
-        __syncwarp();
-        if (!inside) continue;
 #pragma unroll
-        for (int i = 0; i < kTogether; ++i) {
-          char* row = rows + i * kRowStepBytes;
+        for (int i = 0; i < 2 * kTogether; ++i) {
           float x[8];
-          widen_codes(codes[i], int8, x);
-          if (by_channel) scale_channels(part, c, x);
-          const float scale = stored_scales ? stored_scale(part, row + scale_place(which), c) : fixed_scale;
-          *reinterpret_cast<uint4*>(row + start + 2 * c) = narrow<kType>(x, scale);
+          widen_codes(half_of(codes[i / 2], (i % 2 == 1) != backwards), kInt8, x);
+          char* to = rows + i / 2 * kRowStepBytes + start + 2 * c;
+          *reinterpret_cast<uint4*>(i % 2 == 0 ? to : backwards ? to - 16 : to + 16) = narrow<kType>(x, scales[i / 2]);
         }
       }
     }
   }
 
-  __device__ __forceinline__ static float stored_scale(const RowPart& part, const char* scales, int c) {
-    const int group = c >> part.group_shift;
-    if (part.scales.dtype == DType::kUInt8) return from_exponent_byte(static_cast<uint8_t>(scales[group]));
-    return reinterpret_cast<const float*>(scales)[group];
+  // A channel's scale and offset are read once for all of the lane's rows.
+  __device__ __forceinline__ void decode_by_channel(const RowPart& part, int which) const {
+    const bool int8 = part.codes.dtype == DType::kInt8;
+    const bool backwards = decodes_backwards(lane_);
+#pragma unroll 1
+    for (int first = 16 * lane_; first < part.width; first += 128) {
+      char* chunks = rows_ + place(which) + 2 * first;
+      // The half that holds the codes is written last.
+#pragma unroll 1
+      for (int round = 0; round < 2; ++round) {
+        const bool second = (round == 0) != backwards;
+        float x[kRowsEach][8];
+#pragma unroll
+        for (int i = 0; i < kRowsEach; ++i) {
+          const char* codes = chunks + i * kRowStepBytes + (backwards ? 16 : 0) + (second ? 8 : 0);
+          widen_codes(*reinterpret_cast<const uint2*>(codes), int8, x[i]);
+        }
+        scale_channels(part, first + (second ? 8 : 0), x);
+#pragma unroll
+        for (int i = 0; i < kRowsEach; ++i) {
+          *reinterpret_cast<uint4*>(chunks + i * kRowStepBytes + (second ? 16 : 0)) = narrow<kType>(x[i], 1);
+        }
+      }
+    }
   }
 
-  __device__ __forceinline__ void scale_channels(const RowPart& part, int c, float (&x)[8]) const {
+  __device__ __forceinline__ void scale_channels(const RowPart& part, int first, float (&x)[kRowsEach][8]) const {
     if (part.offsets) {
-      const char* offset = part.offsets.at(kv_head_, c);
+      const char* offset = part.offsets.at(kv_head_, first);
       const bool whole = part.offsets.dtype == DType::kInt32;
 #pragma unroll
-      for (int i = 0; i < 8; ++i, offset += part.offsets.stride[1]) {
-        const int32_t bits = *reinterpret_cast<const int32_t*>(offset);
-        x[i] += whole ? static_cast<float>(bits) : bits_as<float>(bits);
+      for (int c = 0; c < 8; ++c, offset += part.offsets.stride[1]) {
+        const int32_t bits = __ldg(reinterpret_cast<const int32_t*>(offset));
+#pragma unroll
+        for (auto& row : x) row[c] += whole ? static_cast<float>(bits) : bits_as<float>(bits);
       }
     }
-    const char* scale = part.scales.at(0, 0, kv_head_, c);
+    const char* scale = part.scales.at(0, 0, kv_head_, first);
 #pragma unroll
-    for (int i = 0; i < 8; ++i, scale += part.scales.stride[3]) {
-      x[i] *= part.scales ? *reinterpret_cast<const float*>(scale) : part.uniform_scale;
+    for (int c = 0; c < 8; ++c, scale += part.scales.stride[3]) {
+      const float factor = part.scales ? __ldg(reinterpret_cast<const float*>(scale)) : part.uniform_scale;
+#pragma unroll
+      for (auto& row : x) row[c] *= factor;
     }
   }
 

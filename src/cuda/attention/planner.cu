@@ -14,7 +14,7 @@ __device__ RequestLoad measure(const Launch& launch, int request) {
   if (request >= p.queries.requests) return {};
   const TokenSpan queries = p.queries.span(request);
   if (queries.used == 0) return {};
-  RequestLoad load{static_cast<int>(launch.schedule.blocks_for(p, queries.used)) * p.kv_heads};
+  RequestLoad load{launch.schedule.blocks_for(queries.used) * p.kv_heads};
   for (int s = 0; s < p.stream_count; ++s) {
     const Stream& stream = p.streams[s];
     const int distinct_heads = stream.lens.stride[1] != 0 ? p.kv_heads : 1;

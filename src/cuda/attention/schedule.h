@@ -6,6 +6,8 @@
 // run at the same time and share the L2 cache.
 #pragma once
 
+#include <bit>
+
 #include "core/attention_problem.h"
 
 namespace attnkit::cuda {
@@ -18,6 +20,24 @@ struct PlanEntry {
   int32_t splits;
 };
 
+// Divides numbers below 2^31 in three instructions, where the operator takes twenty and a hundred cycles.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int divisor)
+      : shift_(std::bit_width(static_cast<unsigned>(divisor - 1))),
+        multiplier_(static_cast<uint32_t>((((uint64_t{1} << shift_) - divisor) << 32) / divisor + 1)) {}
+
+  ATTNKIT_INLINE friend int operator/(int x, Divisor divisor) {
+    const auto n = static_cast<uint32_t>(x);
+    return static_cast<int>((static_cast<uint32_t>(uint64_t{n} * divisor.multiplier_ >> 32) + n) >> divisor.shift_);
+  }
+
+ private:
+  uint32_t shift_ = 0;
+  uint32_t multiplier_ = 0;
+};
+
 struct Schedule {
   const PlanEntry* plan = nullptr;  // if null, every request has `blocks` blocks and `splits` splits
   int blocks = 0;
@@ -25,10 +45,15 @@ struct Schedule {
   int block_rows = 0;
   int workers = 0;       // units that the card runs at once
   int max_partials = 0;  // that the workspace holds
+  int units = 0;         // with a plan, the most that it may have
 
-  ATTNKIT_INLINE int64_t blocks_for(const AttentionProblem& p, int tokens) const {
-    if (p.tokens_share_keys()) return ceil_div(int64_t{tokens} * p.group(), block_rows);
-    return int64_t{tokens} * ceil_div(p.group(), block_rows);
+  int group = 0;
+  int token_blocks = 0;  // 0 if tokens share keys, and so blocks
+  int section = 0;       // KV heads whose items alternate
+  Divisor by_block_rows, by_group, by_token_blocks, by_section, by_request_items, by_request_units;
+
+  ATTNKIT_INLINE int blocks_for(int tokens) const {
+    return token_blocks > 0 ? tokens * token_blocks : (tokens * group + block_rows - 1) / by_block_rows;
   }
 };
 

@@ -3,7 +3,7 @@
 // agree on this, so all kernels share this file.
 #pragma once
 
-#include "cuda/attention/unit.cuh"
+#include "cuda/attention/output.cuh"
 #include "cuda/ptx.cuh"
 
 namespace attnkit::cuda {
@@ -37,18 +37,21 @@ __device__ __forceinline__ void modify_scores(const AttentionProblem& p, const U
   }
 }
 
-// Hides what a row does not select. `present` has a bit for each of the tile's keys that has a slot.
+// Whether every row selects every key of a tile, as in most tiles.
+template <int kWords>
+__device__ __forceinline__ bool needs_no_mask(const KeyBits (&bits)[kWords]) {
+  uint32_t common = ~0U;
+#pragma unroll
+  for (const KeyBits& word : bits) common &= word.common;
+  return common == ~0U;
+}
+
+// Hides what a row does not select.
 template <int kGroups, class Unit>
-__device__ __forceinline__ void mask_scores(const Unit& unit, int tile, const uint32_t* present, int first_row,
+__device__ __forceinline__ void mask_scores(const Unit& unit, int tile, const KeyBits* bits, int first_row,
                                             float (&s)[kGroups][4]) {
   constexpr int kKeys = 8 * kGroups;
   const auto [stream, first] = unit.place(tile);
-  const Range common = unit.streams[stream].common;
-  uint32_t all_present = ~0U;
-#pragma unroll
-  for (int word = 0; word < kKeys / 32; ++word) all_present &= present[word];
-  if (all_present == ~0U && common.begin <= first && first + kKeys <= common.end) return;
-
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Range entries = unit.row[first_row + lane_index() / 4 + 8 * half].entries[stream];
@@ -56,7 +59,7 @@ __device__ __forceinline__ void mask_scores(const Unit& unit, int tile, const ui
     for (int word = 0; word < kKeys / 32; ++word) {
       const int start = first + 32 * word;
       const uint32_t seen =
-          (present[word] & bit_range(entries.begin - start, entries.end - start)) >> (lane_index() % 4 * 2);
+          (bits[word].present & bit_range(entries.begin - start, entries.end - start)) >> (lane_index() % 4 * 2);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         if (!(seen >> (i / 2 * 8 + i % 2) & 1)) s[4 * word + i / 2][2 * half + i % 2] = -kInfinity;
@@ -65,61 +68,90 @@ __device__ __forceinline__ void mask_scores(const Unit& unit, int tile, const ui
   }
 }
 
-// The running softmax of a lane's two rows.
+// The running softmax of a lane's two rows. A row's reference follows its largest score only when it has fallen
+// launch.slack behind, so most tiles need no exchange between lanes and no rescaling.
 struct Softmax {
-  float max[2] = {-kInfinity, -kInfinity};  // in the units of the scores as they come
-  float sum[2] = {0, 0};                    // over this lane's keys only
+  float reference[2] = {-kInfinity, -kInfinity};  // in the units of the scores as they come
+  float sum[2] = {0, 0};                          // over this lane's keys only
 
-  // Replaces scores with weights, and gives the factors that bring earlier sums to the new maxima.
-  template <bool kMayBeModified, int kGroups>
-  __device__ __forceinline__ void update(const Launch& launch, float (&s)[kGroups][4], float (&rescale)[2]) {
-    const bool modified = kMayBeModified && launch.modified;
-    const float to_log2 = modified ? kLog2E : launch.problem.scale * kLog2E;
-    float base[2];
+  // Whether any of the warp's references moved. Only then is `rescale` set, to what earlier sums must be multiplied by.
+  template <int kGroups>
+  __device__ __forceinline__ bool raise(const Launch& launch, const float (&s)[kGroups][4], float (&rescale)[2]) {
+    constexpr int kChains = kGroups > 4 ? 2 : 1;  // for each of a group's four scores
+    float tops[kChains][4];
+#pragma unroll
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      float& top = tops[i / 4 % kChains][i % 4];
+      top = i < 4 * kChains ? s[i / 4][i % 4] : fmaxf(top, s[i / 4][i % 4]);
+    }
+    float top[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float chains[2] = {max[half], s[0][2 * half + 1]};
-#pragma unroll
-      for (int i = 0; i < 2 * kGroups; ++i)
-        chains[i % 2] = i == 1 ? chains[1] : fmaxf(chains[i % 2], s[i / 2][2 * half + i % 2]);
-      float m = fmaxf(chains[0], chains[1]);
-      m = fmaxf(m, __shfl_xor_sync(kWholeWarp, m, 1));
-      m = fmaxf(m, __shfl_xor_sync(kWholeWarp, m, 2));
-      base[half] = m == -kInfinity ? 0 : m;
-      rescale[half] = m == max[half] ? 1 : ptx::exp2((max[half] - m) * to_log2);
-      max[half] = m;
+      top[half] = fmaxf(tops[0][2 * half], tops[0][2 * half + 1]);
+      if (kChains > 1)
+        top[half] = fmaxf(top[half], fmaxf(tops[kChains - 1][2 * half], tops[kChains - 1][2 * half + 1]));
     }
+    const float limit[2] = {reference[0] + launch.slack, reference[1] + launch.slack};
+    if (!__any_sync(kWholeWarp, top[0] > limit[0] || top[1] > limit[1])) return false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      top[half] = fmaxf(top[half], __shfl_xor_sync(kWholeWarp, top[half], 1));
+      top[half] = fmaxf(top[half], __shfl_xor_sync(kWholeWarp, top[half], 2));
+      // Each row decides for itself, so that its result does not depend on its neighbours.
+      const bool moves = top[half] > limit[half];
+      rescale[half] = moves ? ptx::exp2((reference[half] - top[half]) * launch.to_log2) : 1;
+      if (moves) reference[half] = top[half];
+      sum[half] *= rescale[half];
+    }
+    return true;
+  }
+
+  // Replaces scores with weights.
+  template <bool kMayBeModified, int kGroups>
+  __device__ __forceinline__ void weigh(const Launch& launch, float (&s)[kGroups][4]) {
+    float base[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) base[half] = reference[half] == -kInfinity ? 0 : reference[half];
     // A mask can put a whole row near -FLT_MAX, where only subtracting first is exact.
-    if (modified) {
+    if (kMayBeModified && launch.modified) {
 #pragma unroll
       for (int i = 0; i < 4 * kGroups; ++i) s[i / 4][i % 4] -= base[i % 4 / 2];
       base[0] = base[1] = 0;
     }
+    float added[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float shift = -base[half] * to_log2;
-      float added[2] = {0, 0};
-#pragma unroll
-      for (int i = 0; i < 2 * kGroups; ++i) {
-        float& x = s[i / 2][2 * half + i % 2];
-        x = ptx::exp2(fmaf(x, to_log2, shift));
-        added[i % 2] += x;
-      }
-      sum[half] = fmaf(sum[half], rescale[half], added[0] + added[1]);
+    for (int i = 0; i < 4 * kGroups; ++i) {
+      const int half = i % 4 / 2;
+      float& x = s[i / 4][i % 4];
+      x = ptx::exp2(fmaf(x, launch.to_log2, -base[half] * launch.to_log2));
+      added[half] = i == 2 * half ? x : added[half] + x;
     }
+    sum[0] += added[0];
+    sum[1] += added[1];
   }
 
-  // Ends a unit for row `r`, one of this lane's, and returns the factor for its sum of values. Statistics are stored
-  // if `stores` is set, which it must be for just one of the warps that hold the row.
+  // Ends a unit for the warp's rows from `first_row` on, and gives the factors for their sums of values. Statistics
+  // are stored if `stores` is set, which it must be for just one of the warps that hold these rows.
   template <class Unit>
-  __device__ __forceinline__ float finish(const Launch& launch, const Unit& unit, int r, int half, bool stores) const {
-    float total = sum[half] + __shfl_xor_sync(kWholeWarp, sum[half], 1);
+  __device__ __forceinline__ void finish(const Launch& launch, const Unit& unit, int first_row, bool stores,
+                                         float (&factors)[2]) const {
+    // Even lanes finish the first row and odd ones the second.
+    const int lane = lane_index();
+    const bool odd = lane % 2 == 1;
+    const int r = first_row + lane / 4 + (odd ? 8 : 0);
+    float total = (odd ? sum[1] : sum[0]) + __shfl_xor_sync(kWholeWarp, odd ? sum[0] : sum[1], 1);
     total += __shfl_xor_sync(kWholeWarp, total, 2);
-    const float top = launch.modified ? max[half] : max[half] * launch.problem.scale;
-    stores = stores && lane_index() % 4 == 0 && r < unit.rows;
-    if (unit.partial < 0) return launch.problem.finish(unit.query_row(r), {top, total}, top, stores);
-    if (stores) launch.partial_totals[unit.partial * launch.schedule.block_rows + r] = {top, total};
-    return 1;
+    const PartialTotal all{(odd ? reference[1] : reference[0]) * (launch.modified ? 1 : launch.problem.scale), total};
+    stores = stores && lane % 4 < 2 && r < unit.rows;
+    float factor = 1;
+    if (unit.partial < 0) {
+      const QueryRow row = unit.query_row(r);
+      factor = finish_row(launch.problem, row, all, sink_of(launch.problem, row), stores);
+    } else if (stores) {
+      launch.partial_totals[unit.partial * launch.schedule.block_rows + r] = all;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) factors[half] = __shfl_sync(kWholeWarp, factor, half, 4);
   }
 };
 
@@ -134,7 +166,6 @@ __device__ __forceinline__ void pack_weights(uint32_t (&a)[4], const float (&fir
 
 template <int kGroups>
 __device__ __forceinline__ void rescale_sums(float (&o)[kGroups][4], const float (&rescale)[2]) {
-  if (!__any_sync(kWholeWarp, rescale[0] != 1 || rescale[1] != 1)) return;
 #pragma unroll
   for (int i = 0; i < 4 * kGroups; ++i) o[i / 4][i % 4] *= rescale[i % 4 / 2];
 }

@@ -55,10 +55,12 @@ std::span<const Kernel> wide_kernels() {
                  TilingChoice{
                      .key_width = 512, .value_width = 512, .own_values = false, .row_warps = 2, .channel_warps = 4}>(
           "mma_32x512"),
-      mma_kernel<kType,
-                 TilingChoice{
-                     .key_width = 512, .value_width = 512, .own_values = false, .row_warps = 4, .channel_warps = 2}>(
-          "mma_64x512"),
+      mma_kernel<kType, TilingChoice{.key_width = 512,
+                                     .value_width = 512,
+                                     .own_values = false,
+                                     .row_warps = 4,
+                                     .channel_warps = 2,
+                                     .parked_steps = 1}>("mma_64x512"),
       mma_kernel<kType, TilingChoice{.key_width = 576,
                                      .value_width = 512,
                                      .own_values = false,

@@ -10,6 +10,18 @@ constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 
 __device__ __forceinline__ int lane_index() { return ptx::thread_index() % 32; }
 
+// For numbers that are not negative, which spares the handling of signs.
+__device__ __forceinline__ int quotient(int x, int divisor) {
+  return static_cast<int>(static_cast<unsigned>(x) / static_cast<unsigned>(divisor));
+}
+
+// Each lookup would wait for device memory in turn, so the blocks first call them all to the L2 cache at once.
+__device__ __forceinline__ void prefetch_lookups(const Launch& launch) {
+  const Bytes& array = launch.lookups[blockIdx.x % Launch::kMostLookups];
+  const int64_t at = (int64_t{blockIdx.x / Launch::kMostLookups} * blockDim.x + threadIdx.x) * 64;
+  if (at < array.size) ptx::prefetch_l2(array.start + at);
+}
+
 // The last request whose running sum is at most `index`. A warp looks at 32 entries at a time.
 __device__ __forceinline__ int find_request(const PlanEntry* plan, int requests, int32_t PlanEntry::*sum, int index) {
   int first = 0;
@@ -37,9 +49,10 @@ struct Item {
   int first_partial = 0;
 
   // A row past the last repeats it, so that kernels need no case for a block that is not full.
-  __device__ __forceinline__ QueryRow row(const AttentionProblem& p, int r) const {
+  __device__ __forceinline__ QueryRow row(const Schedule& schedule, int r) const {
     const int index = first_head + min_of(r, rows - 1);
-    return {request, queries.first + first_query + index / p.group(), kv_head * p.group() + index % p.group()};
+    const int token = index / schedule.by_group;
+    return {request, queries.first + first_query + token, (kv_head - token) * schedule.group + index};
   }
 };
 
@@ -55,29 +68,27 @@ struct RequestWork {
   // Items go from the last block to the first, which under a causal mask is longest first, and through the KV heads
   // eight at a time, so that the keys in use at one moment fit the L2 cache.
   __device__ __forceinline__ Item item(const Launch& launch, int index) const {
-    const AttentionProblem& p = launch.problem;
-    const int block_rows = launch.schedule.block_rows;
-    if (index < 0 || index >= items(p) || entry.splits < 1) return {};
+    const Schedule& schedule = launch.schedule;
+    if (index < 0 || index >= items(launch.problem) || entry.splits < 1) return {};
     const int64_t first_partial = entry.first_partial + int64_t{index} * entry.splits;
-    if (entry.splits > 1 && (first_partial < 0 || first_partial + entry.splits > launch.schedule.max_partials))
-      return {};
+    if (entry.splits > 1 && (first_partial < 0 || first_partial + entry.splits > schedule.max_partials)) return {};
 
-    const int section = p.kv_heads % 8 == 0 ? 8 : p.kv_heads;
-    const int block = blocks - 1 - index / section % blocks;
-    Item found{request, index / (section * blocks) * section + index % section, queries};
-    int64_t rows_left = 0;
-    if (p.tokens_share_keys()) {
-      const int64_t first_row = int64_t{block} * block_rows;
-      found.first_query = static_cast<int>(first_row / p.group());
-      found.first_head = static_cast<int>(first_row - int64_t{found.first_query} * p.group());
-      rows_left = int64_t{queries.used} * p.group() - first_row;
+    const int round = index / schedule.by_section;
+    const int section = round < blocks ? 0 : quotient(round, blocks);
+    const int block = (section + 1) * blocks - 1 - round;
+    Item found{request, (section - round) * schedule.section + index, queries};
+    int rows_left = 0;
+    if (schedule.token_blocks == 0) {
+      const int first_row = block * schedule.block_rows;
+      found.first_query = first_row / schedule.by_group;
+      found.first_head = first_row - found.first_query * schedule.group;
+      rows_left = queries.used * schedule.group - first_row;
     } else {
-      const int blocks_per_token = ceil_div(p.group(), block_rows);
-      found.first_query = block / blocks_per_token;
-      found.first_head = block % blocks_per_token * block_rows;
-      rows_left = found.first_query < queries.used ? p.group() - found.first_head : 0;
+      found.first_query = block / schedule.by_token_blocks;
+      found.first_head = (block - found.first_query * schedule.token_blocks) * schedule.block_rows;
+      rows_left = found.first_query < queries.used ? schedule.group - found.first_head : 0;
     }
-    found.rows = static_cast<int>(clamp_to<int64_t>(rows_left, 0, block_rows));
+    found.rows = clamp_to(rows_left, 0, schedule.block_rows);
     found.splits = entry.splits;
     found.first_partial = static_cast<int>(first_partial);
     return found;
@@ -88,34 +99,37 @@ struct RequestWork {
 __device__ __forceinline__ RequestWork find_work(const Launch& launch, int32_t PlanEntry::*sum, int index) {
   const AttentionProblem& p = launch.problem;
   const Schedule& schedule = launch.schedule;
+  RequestWork work;
   if (schedule.plan) {
-    const int request = find_request(schedule.plan, p.queries.requests, sum, index);
-    const TokenSpan queries = p.queries.span(request);
-    return {request, queries, static_cast<int>(schedule.blocks_for(p, queries.used)), schedule.plan[request]};
+    work.request = find_request(schedule.plan, p.queries.requests, sum, index);
+    work.entry = schedule.plan[work.request];
+  } else {
+    work.request = index / (sum == &PlanEntry::first_unit ? schedule.by_request_units : schedule.by_request_items);
+    const int first_item = work.request * schedule.blocks * p.kv_heads;
+    work.entry = {first_item * schedule.splits, first_item, first_item * schedule.splits, schedule.splits};
   }
-  const int items = schedule.blocks * p.kv_heads;
-  const int units = items * schedule.splits;
-  const int request = index / (sum == &PlanEntry::first_unit ? units : items);
-  return {request,
-          p.queries.span(request),
-          schedule.blocks,
-          {request * units, request * items, request * units, schedule.splits}};
+  work.queries = p.queries.span(work.request);
+  work.blocks = schedule.plan ? schedule.blocks_for(work.queries.used) : schedule.blocks;
+  return work;
 }
 
+// A foreign plan must not keep the card busy for ever.
 __device__ __forceinline__ int count_units(const Launch& launch) {
-  const AttentionProblem& p = launch.problem;
   const Schedule& schedule = launch.schedule;
-  if (!schedule.plan) return p.queries.requests * schedule.blocks * p.kv_heads * schedule.splits;
-  // A foreign plan must not keep the card busy for ever.
-  const int64_t most = (schedule.blocks_for(p, static_cast<int>(p.queries.total())) + p.queries.requests) * p.kv_heads;
-  return static_cast<int>(
-      clamp_to<int64_t>(schedule.plan[p.queries.requests].first_unit, 0, most + schedule.max_partials));
+  if (!schedule.plan) return schedule.units;
+  return min_of(schedule.plan[launch.problem.queries.requests].first_unit, schedule.units);
 }
 
 // A block's unit in each round. Rounds go back and forth, so that units of falling length add up evenly.
 __device__ __forceinline__ int unit_in_round(int round) {
   return static_cast<int>(round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x));
 }
+
+// Which of 32 consecutive keys have a slot, and which of those every row of the unit selects.
+struct alignas(8) KeyBits {
+  uint32_t present;
+  uint32_t common;
+};
 
 struct TilePlace {
   int stream;
@@ -125,10 +139,12 @@ struct TilePlace {
 template <int kRows, int kKeys>
 struct Unit {
   struct StreamShare {
-    KeySpan span;
-    Range visible;  // positions, for a block of one token
-    Range entries;  // that any row selects
-    Range common;   // that all do
+    const char* indices;  // the token's list
+    const char* table;    // the request's and head's row
+    int base;             // as in KeySpan
+    Range visible;        // positions, for a block of one token
+    Range entries;        // that any row selects
+    Range common;         // that all do
   };
   struct Row {
     int token, head, position;
@@ -138,26 +154,19 @@ struct Unit {
   int request, kv_head;
   int rows;
   int partial;  // or -1 if the unit is a whole item
-  int first_tile, tiles;
-  int first_stream_tiles;
+  int tiles;
+  int second_stream_tile;  // the unit's first tile of the second stream; may lie outside the unit
+  int first_entries[2];    // where the unit's tile 0 would begin in each stream
   StreamShare streams[2];
   Row row[kRows];
 
   __device__ __forceinline__ QueryRow query_row(int r) const { return {request, row[r].token, row[r].head}; }
 
-  __device__ __forceinline__ TilePlace place(int tile) const {
-    const int index = first_tile + tile;
-    if (index < first_stream_tiles) return {0, streams[0].entries.begin + index * kKeys};
-    return {1, streams[1].entries.begin + (index - first_stream_tiles) * kKeys};
-  }
+  __device__ __forceinline__ int stream_of(int tile) const { return tile >= second_stream_tile ? 1 : 0; }
 
-  // The cache slot behind one key of one of the unit's tiles, if there is one.
-  __device__ __forceinline__ Slot slot(const AttentionProblem& p, int tile, int key) const {
-    if (tile >= tiles) return {};
-    const auto [stream, first_entry] = place(tile);
-    const StreamShare& share = streams[stream];
-    if (first_entry + key >= share.entries.end) return {};
-    return p.streams[stream].resolve(share.span, share.visible, row[0].token, first_entry + key);
+  __device__ __forceinline__ TilePlace place(int tile) const {
+    const int stream = stream_of(tile);
+    return {stream, first_entries[stream] + tile * kKeys};
   }
 
   // For one whole warp.
@@ -166,8 +175,8 @@ struct Unit {
     const RequestWork work = find_work(launch, &PlanEntry::first_unit, index);
     const int items = max_of(work.items(p), 1);
     const auto local = static_cast<int>(static_cast<unsigned>(index) - work.entry.first_unit);
-    const int split = local / items;
-    const Item item = work.item(launch, local >= 0 && split < work.entry.splits ? local % items : -1);
+    const int split = quotient(local, items);
+    const Item item = work.item(launch, local >= 0 && split < work.entry.splits ? local - split * items : -1);
     const bool writes = lane_index() == 0;
     if (writes) {
       request = item.request;
@@ -179,6 +188,7 @@ struct Unit {
     if (item.rows == 0) return;
 
     int all_tiles = 0;
+    int first_stream_tiles = 0;
 #pragma unroll 1
     for (int s = 0; s < p.stream_count; ++s) {
       const Stream& stream = p.streams[s];
@@ -188,7 +198,7 @@ struct Unit {
       Range visible;
 #pragma unroll 1
       for (int r = lane_index(); r < kRows; r += 32) {
-        const QueryRow query = item.row(p, r);
+        const QueryRow query = item.row(launch.schedule, r);
         const Selection selection = stream.select(span, item.queries, query.token - item.queries.first);
         const Range entries = selection.entries;
         if (s == 0) row[r] = {query.token, query.head, selection.position};
@@ -199,15 +209,21 @@ struct Unit {
       }
       any = {__reduce_min_sync(kWholeWarp, any.begin), __reduce_max_sync(kWholeWarp, any.end)};
       all = {__reduce_max_sync(kWholeWarp, all.begin), __reduce_min_sync(kWholeWarp, all.end)};
-      all_tiles += ceil_div(max_of(any.size(), 0), kKeys);
-      if (writes) streams[s] = {span, visible, any, all};
-      if (writes && s == 0) first_stream_tiles = all_tiles;
+      all_tiles += quotient(max_of(any.size(), 0) + kKeys - 1, kKeys);
+      if (s == 0) first_stream_tiles = all_tiles;
+      if (writes) {
+        const char* list = stream.indices.at(item.request, item.queries.first + item.first_query);
+        streams[s] = {list, stream.table.at(item.request, item.kv_head), span.base, visible, any, all};
+      }
     }
     if (writes) {
-      const int each = all_tiles / item.splits;
-      const int longer = all_tiles % item.splits;
-      first_tile = split * each + min_of(split, longer);
+      const int each = quotient(all_tiles, item.splits);
+      const int longer = all_tiles - each * item.splits;
+      const int first_tile = split * each + min_of(split, longer);
       tiles = each + (split < longer ? 1 : 0);
+      second_stream_tile = p.stream_count > 1 ? first_stream_tiles - first_tile : kMaxLength;
+      first_entries[0] = streams[0].entries.begin + min_of(first_tile, first_stream_tiles) * kKeys;
+      if (p.stream_count > 1) first_entries[1] = streams[1].entries.begin - second_stream_tile * kKeys;
     }
   }
 };

@@ -13,63 +13,66 @@ namespace {
 
 constexpr int kRows = 128;
 constexpr int kThreads = 3 * kGroupThreads;
-constexpr int kFirstTurnBarrier = 2;
+constexpr int kFirstTurnBarrier = 1;
 
 template <DType kType, int kKeyWidth, int kValueWidth>
 struct Prefill {
   static constexpr int kKeys = kValueWidth > 128 ? 64 : 128;
-  static constexpr int kStages = 2;
   using Unit = cuda::Unit<kRows, kKeys>;
 
   char queries[kRows * kKeyWidth * 2];
   char keys[kStages][kKeys * kKeyWidth * 2];
   char values[kStages][kKeys * kValueWidth * 2];
-  uint32_t present[kStages][kKeys / 32];
+  Itinerary<kRows, kKeys> itinerary;
   Channel<1> query_channel;
   Channel<kStages> key_channel;
   Channel<kStages> value_channel;
-  UnitQueue<Unit> queue;
-  LoaderSlots<kKeys> slots;
 
   __device__ __forceinline__ void init() {
-    query_channel.init_for_copies(2 * kGroupWarps);
-    key_channel.init_for_copies(2 * kGroupWarps);
-    value_channel.init_for_copies(2 * kGroupWarps);
-    queue.init(2 * kGroupWarps);
+    query_channel.init(kCopyThreads, 2 * kGroupWarps);
+    key_channel.init(kCopyThreads, 2 * kGroupWarps);
+    value_channel.init(kCopyThreads, 2 * kGroupWarps);
+    itinerary.init(2 * kGroupWarps);
   }
 
   // In the order of use: the keys run one tile ahead of the values.
   __device__ __forceinline__ void load(const Launch& launch) {
-    const AttentionProblem& p = launch.problem;
-    const Stream& stream = p.streams[0];
+    using Copier = TileCopier<kKeys>;
+    const PartChunks* parts = launch.chunks[0];
     unsigned query_use = 0;
     unsigned use = 0;
-    queue.produce(launch, [&](const Unit& unit) {
-      prefetch_queries(p, unit);
-      slots.reach(p, unit, 0);
-      for (int tile = 0; tile <= unit.tiles; ++tile) {
-        if (tile < unit.tiles) {
-          const unsigned stage = (use + tile) % kStages;
+    itinerary.for_each_unit([&](const Unit& unit, unsigned) {
+      const int tiles = unit.tiles;
+      if (tiles == 0) return;
+      for (int tile = 0; tile <= tiles; ++tile) {
+        if (tile < tiles) {
+          const Slot* slots = itinerary.wait_for_slots(use + tile);
+          const char* to = keys[(use + tile) % kStages];
+          const bool has_rope = parts[kKeyRope].count > 0;
+          const Copier main(parts[kKeyMain], unit.kv_head, slots);
           key_channel.wait_free(use + tile);
-          TileCopier<kKeys>::template copy_keys<kKeyWidth>(stream.keys, unit.kv_head, slots.of(tile), keys[stage]);
-          slots.copy_present(tile, present[stage]);
+          main.template copy<0, kKeyWidth / 64>(to, has_rope);
+          if (has_rope)
+            Copier(parts[kKeyRope], unit.kv_head, slots).template copy<0, 1>(to + (kKeyWidth - 64) * 2 * kKeys);
           key_channel.publish_copies(use + tile);
+          itinerary.stage_returned(use + tile);
         }
         if (tile == 0) {
           query_channel.wait_free(query_use);
-          TileCopier<kRows>::copy_queries<kKeyWidth>(p, unit, queries);
+          TileCopier<kRows>::copy_queries<kKeyWidth / 64>(launch.problem, unit, queries);
           query_channel.publish_copies(query_use++);
         } else {
           const unsigned previous = use + tile - 1;
+          const Copier rows(parts[kValues], unit.kv_head, itinerary.slots(previous));
           value_channel.wait_free(previous);
-          TileCopier<kKeys>::template copy_part<kValueWidth>(stream.values, unit.kv_head, slots.of(tile - 1),
-                                                             values[previous % kStages]);
+          rows.template copy<0, kValueWidth / 64>(values[previous % kStages]);
           value_channel.publish_copies(previous);
         }
-        if (tile + 1 < unit.tiles) slots.reach(p, unit, tile + 1);
       }
-      use += unit.tiles;
+      use += tiles;
     });
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
   }
 
   __device__ __forceinline__ void compute(const Launch& launch, int group) {
@@ -81,17 +84,18 @@ struct Prefill {
     const uint32_t own_queries = ptx::shared_address(queries) + group * 64 * 128;
     unsigned query_use = 0;
     unsigned use = 0;
-    queue.consume([&](const Unit& unit, unsigned) {
+    itinerary.for_each_unit([&](const Unit& unit, unsigned) {
       const int tiles = warp_uniform(unit.tiles);
       float o[kValueWidth / 8][4] = {};
       float s[kKeys / 8][4];
       uint32_t weights[kKeys / 16][4];
       float rescale[2];
+      bool raised = false;
       Softmax softmax;
 
       const auto start_keys = [&] {
         take_turn();
-        start_scores<kType, kKeyWidth, kRows * 128>(s, own_queries, ptx::shared_address(keys[use % kStages]));
+        start_scores<kType, 0, kKeyWidth / 64, kRows * 128>(s, own_queries, ptx::shared_address(keys[use % kStages]));
       };
       const auto start_values = [&](unsigned value_use) {
         const uint64_t b = ptx::describe_matrix(ptx::shared_address(values[value_use % kStages]), kKeys * 128);
@@ -107,14 +111,16 @@ struct Prefill {
         ptx::pin(o);
         value_channel.release(value_use);
       };
-      const auto weigh = [&](int tile) {
+      const auto weigh = [&](int tile, bool masked) {
         ptx::pin(s);
         if (tile == tiles - 1) query_channel.release(query_use++);
-        mask_scores(unit, tile, present[use % kStages], first_row, s);
+        if (masked) mask_scores(unit, tile, itinerary.bits(use), first_row, s);
         key_channel.release(use++);
-        softmax.update<false>(launch, s, rescale);
+        raised = softmax.raise(launch, s, rescale);
+        softmax.weigh<false>(launch, s);
         // This wait also ends a basic block, without which ptxas moves the wait for the values above the softmax.
         ptx::pin(s);
+        ptx::pin(softmax.sum);
         if (tile + 1 < tiles) key_channel.wait_full(use);
       };
       const auto pack = [&] {
@@ -128,28 +134,27 @@ struct Prefill {
         start_keys();
         pass_turn();
         ptx::wait_products<0>();
-        weigh(0);
+        weigh(0, !needs_no_mask(itinerary.bits(use)));
         pack();
         for (int tile = 1; tile < tiles; ++tile) {
+          const bool masked = !needs_no_mask(itinerary.bits(use));
           value_channel.wait_for_copies(use - 1);
           start_keys();
           start_values(use - 1);
           pass_turn();
           ptx::wait_products<1>();
-          weigh(tile);
+          weigh(tile, masked);
           finish_values(use - 2);
-          rescale_sums(o, rescale);
+          if (raised) rescale_sums(o, rescale);
           pack();
         }
         value_channel.wait_for_copies(use - 1);
         start_values(use - 1);
         finish_values(use - 1);
       }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int r = first_row + 8 * half + lane_index() / 4;
-        store_row<kType>(launch, unit, r, half, 0, o, softmax.finish(launch, unit, r, half, true));
-      }
+      float factors[2];
+      softmax.finish(launch, unit, first_row, true, factors);
+      store_rows<kType>(launch, unit, first_row, 0, o, factors);
     });
     if (group == 0) take_turn();  // the one that the other passed last
   }
@@ -158,15 +163,20 @@ struct Prefill {
 template <class State>
 __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ Launch launch) {
   auto& state = *reinterpret_cast<State*>(ptx::dynamic_shared());
+  prefetch_lookups(launch);
   if (threadIdx.x == 0) state.init();
   __syncthreads();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   if (const int group = warpgroup_index(); group == 2) {
-    ptx::give_up_registers<72>();
-    state.load(launch);
+    ptx::give_up_registers<88>();
+    if (warp_in_group() < kCopyWarps) {
+      state.load(launch);
+    } else {
+      state.itinerary.find(launch);
+    }
   } else {
-    ptx::claim_registers<216>();
+    ptx::claim_registers<208>();
     state.compute(launch, group);
   }
 }

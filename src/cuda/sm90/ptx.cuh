@@ -85,6 +85,8 @@ __device__ __forceinline__ void pin(float (&d)[kGroups][4]) {
   for (int i = 0; i < 4 * kGroups; ++i) asm volatile("" : "+f"(d[i / 4][i % 4])::"memory");
 }
 
+__device__ __forceinline__ void pin(float (&x)[2]) { asm volatile("" : "+f"(x[0]), "+f"(x[1])::"memory"); }
+
 template <int kSteps>
 __device__ __forceinline__ void pin(uint32_t (&a)[kSteps][4]) {
 #pragma unroll

@@ -58,7 +58,11 @@ inline void mma_int8(int32_t (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 
 // ---- Arithmetic
 
+inline int64_t wide_product(int a, int b, int64_t c = 0) { return int64_t{a} * b + c; }
+
 inline float exp2(float x) { return x < -126 ? 0.F : exp2f(x); }
+
+inline float log2(float x) { return log2f(x); }
 
 template <DType kType>
 uint32_t make_pair(float low, float high) {
@@ -86,6 +90,10 @@ uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
 
 inline uint32_t float8_pair_to_float16(uint32_t codes) {
   return make_pair<DType::kFloat16>(from_float8(codes), from_float8(codes >> 8));
+}
+
+inline uint2 float8_quad_to_float16(uint32_t codes) {
+  return make_uint2(float8_pair_to_float16(codes), float8_pair_to_float16(codes >> 16));
 }
 
 inline uint32_t make_float8_pair(float low, float high) { return to_float8(low) | uint32_t{to_float8(high)} << 8; }
