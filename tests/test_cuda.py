@@ -237,3 +237,10 @@ def test_check_values_cannot_be_captured(best_backend):
     operator, arguments = build("write_kv", 0, best_backend)
     with pytest.raises(attnkit.DeviceError, match="capturing"):
         capture(best_backend, lambda: operator(**arguments, context=best_backend.context(check_values=True)))
+
+
+def test_too_many_rows_for_one_kv_head(backend):
+    q = torch.zeros(1, dtype=torch.bfloat16, device=backend.device).expand(1, 1 << 20, 1024, 1)
+    k = q[:, :1, :1]
+    with refused("q", "rows for one KV head"):
+        attnkit.describe(attnkit.attention, q, k, k, context=backend.context())
