@@ -44,8 +44,14 @@ def gqa_shapes():
     yield "many-requests", Gqa([1 + 37 * i % 150 for i in range(300)], heads=16, kv_heads=4, sample=100)
     yield "many-row-blocks", Gqa([1100] * 2, [1100, 1001], heads=32, kv_heads=8, causal=True, sample=50)
     yield "long-window", Gqa([2000], [1500], heads=4, kv_heads=1, width=128, window=(255, 0), sample=70)
-    for rows in (2, 8, 9, 16, 17, 33, 64, 65, 129):
+    for rows in (2, 3, 5, 8, 9, 16, 17, 33, 64, 65, 129):
         yield f"{rows}-rows", Gqa([140, 131], [rows] * 2, heads=2, width=128, form="batched", causal=True)
+    # Many rows to a KV head, of which neighbours see different keys.
+    tall = partial(Gqa, [700, 257], [300, 257], heads=2, kv_heads=2, width=128, causal=True, sample=80)
+    yield "tall-window", tall(window=(40, 0))
+    yield "tall-small-pages", tall(page_size=5)
+    yield "tall-int8", tall(cache={"dtype": INT8, "scale": "token"}, window=(200, 0))
+    yield "tall-scattered-positions", tall(q_positions=uniform(-3, 700, "tokens", dtype=torch.int32), window=(9, 0))
     for width, value_width in ((1, 1), (7, 3), (40, 72), (80, 80), (96, 96), (136, 200), (320, 264), (576, 576)):
         widths = {"width": width, "value_width": value_width, "causal": True, "emulated": width in (7, 576)}
         yield f"widths-{width}_{value_width}", Gqa([45, 70], [1, 7], kv_heads=1, **widths)
@@ -193,6 +199,7 @@ def formats():
         yield f"int8-keys-only-{stage}", shape(cache={"dtype": INT8, "scale": "head"}, v_cache={"layout": Layout.BNSD})
         yield f"fp8-values-only-{stage}", shape(v_cache={"dtype": FP8, "scale": "token"})
         yield f"int8-odd-width-{stage}", shape(width=43, cache={"dtype": INT8, "scale": "channel"}, emulated=small)
+        yield f"int8-q-width-72-{stage}", shape(width=72, int8_q="head", cache={"dtype": INT8, "scale": "head"})
         for per, dtype in (("head", BF16), ("token", FP16)):
             yield f"int8-q-per-{per}-{stage}", shape(dtype=dtype, int8_q=per, cache={"dtype": INT8, "scale": per})
 

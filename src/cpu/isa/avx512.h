@@ -47,6 +47,7 @@ ATTNKIT_INLINE void store_uint8(void* to, Words x) { store_as(to, _mm512_cvtepi3
 ATTNKIT_INLINE void store_float16(void* to, Floats x) { store_as(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 #ifdef __AVX512BF16__
+#define ATTNKIT_ISA_DOT_PRODUCTS
 ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
   return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
 }

@@ -1,4 +1,4 @@
-// portable.h for NEON, as every AArch64 processor has it.
+// portable.h for NEON, as every AArch64 processor has it, or with its bfloat16 and int8 dot products.
 #pragma once
 
 #include <arm_neon.h>
@@ -43,5 +43,27 @@ ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
   const int16x8_t right = vreinterpretq_s16_u32(b);
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
+
+#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && defined(__ARM_FEATURE_DOTPROD)
+#define ATTNKIT_ISA_DOT_PRODUCTS
+ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
+  return vdotq_s32(sums, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
+}
+ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
+  return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
+}
+
+ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
+  return vreinterpretq_u32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second));
+}
+ATTNKIT_INLINE Words load_float8_as_bfloat16(const void* from) {
+  const Twin small = load_small_float8(from);
+  return round_to_bfloat16(small.half[0] * kSmallFloat8Scale, small.half[1] * kSmallFloat8Scale);
+}
+ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
+  const auto x = bits_as<Shorts>(round_to_bfloat16(low, high));
+  return bits_as<Words>(__builtin_shufflevector(x, x, 0, 4, 1, 5, 2, 6, 3, 7));
+}
+#endif
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -12,6 +12,7 @@
 
 #define ATTNKIT_ISA_HEADER_portable "cpu/isa/portable.h"
 #define ATTNKIT_ISA_HEADER_neon "cpu/isa/neon.h"
+#define ATTNKIT_ISA_HEADER_neon_bf16 "cpu/isa/neon.h"
 #define ATTNKIT_ISA_HEADER_avx2 "cpu/isa/avx2.h"
 #define ATTNKIT_ISA_HEADER_avx512 "cpu/isa/avx512.h"
 #define ATTNKIT_ISA_HEADER_avx512_bf16 "cpu/isa/avx512.h"
@@ -164,7 +165,7 @@ ATTNKIT_INLINE Floats tanh(Floats x) {
   return square < 0.09F ? series * x : x < 0 ? -far : far;
 }
 
-#ifndef __AVX512BF16__
+#ifndef ATTNKIT_ISA_DOT_PRODUCTS
 // Each lane of `sums` gains the dot product of the two bfloat16 numbers in that lane of a and of b.
 ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
   return multiply_add(low_halves(a), low_halves(b), multiply_add(high_halves(a), high_halves(b), sums));
@@ -193,7 +194,7 @@ ATTNKIT_INLINE Words round_to_float8(Floats x) {
   return x != x ? splat(0x7FU) : code | (bits_as<Words>(x) >> 24 & 0x80);
 }
 
-#ifndef __AVX512BF16__
+#ifndef ATTNKIT_ISA_DOT_PRODUCTS
 // Operands of dot_pairs: two vectors end to end, or lane by lane. Subnormal numbers may become 0.
 ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
   uint16_t halves[2][kLanes];

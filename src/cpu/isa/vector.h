@@ -14,11 +14,13 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 constexpr KernelSet kThisSet = KernelSet::ATTNKIT_ISA_ENUMERATOR;
 constexpr int kLanes = kThisSet >= KernelSet::kAvx512 ? 16 : kThisSet == KernelSet::kAvx2 ? 8 : 4;
 constexpr int kVectorBytes = 4 * kLanes;
-constexpr int kRegisters = kThisSet >= KernelSet::kAvx512 || kThisSet == KernelSet::kNeon ? 32 : 16;
+constexpr int kRegisters = kThisSet == KernelSet::kPortable || kThisSet == KernelSet::kAvx2 ? 16 : 32;
 
 // Whether dot_pairs and dot_bytes are single instructions. They are correct either way.
-constexpr bool kHasPairDot = kThisSet == KernelSet::kAvx512Bf16;
-constexpr bool kHasByteDot = kThisSet == KernelSet::kAvx512Bf16;
+constexpr bool kHasPairDot = kThisSet >= KernelSet::kAvx512Bf16 || kThisSet == KernelSet::kNeonBf16;
+constexpr bool kHasByteDot = kHasPairDot;
+// dot_bytes wants this added to the bytes of its first operand, because x86 takes them as unsigned.
+constexpr uint32_t kByteDotBias = kThisSet == KernelSet::kNeonBf16 ? 0 : 128;
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));    // a comparison gives -1 or 0 in each lane

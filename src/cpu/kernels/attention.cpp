@@ -156,7 +156,8 @@ class Worker {
       const narrow::Sweep sweep{.heads = run.direct ? heads_.size() : 1,
                                 .slices_per_head = block_.slices_per_head,
                                 .keys = sweep_keys_,
-                                .query_pitch = loader_.keys(0).words() * narrow::kRows};
+                                .query_pitch = loader_.keys(0).words() * narrow::kRows,
+                                .rows = block_.real_rows};
       for (int head = heads_.begin; head < heads_.end; head += sweep.heads) {
         visit(run, Range{head, head + sweep.heads}, (head - heads_.begin) * block_.slices_per_head, sweep);
       }

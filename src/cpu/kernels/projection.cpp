@@ -319,7 +319,7 @@ void quantise(const float* row, int width, const InputQuantizer& quantizer, cons
   Ints sum = {};
   for (int c = 0; c < width; c += kLanes) {
     Floats x = rounded<DType::kFloat16>(load(row + c) * quantization.multiplier + quantization.offset);
-    x = (x == x) & (lane_indices() < width - c) ? min(max(x, splat(-128.F)), splat(127.F)) : Floats{};
+    x = ((x == x) & (lane_indices() < width - c)) ? min(max(x, splat(-128.F)), splat(127.F)) : Floats{};
     const Ints codes = round_to_ints(x);
     if constexpr (kHasByteDot) {
       sum += codes;
@@ -350,7 +350,7 @@ void finish_panel(const Linear& linear, int first_row, int skip, int rows, const
       Floats x = load(sums + r);
       if (linear.integer()) {
         const Operands::Header& header = operands.header(token);
-        const Words sum = bits_as<Words>(x) + load_as<Words>(integer_biases + r) - 128U * header.code_sum;
+        const Words sum = bits_as<Words>(x) + load_as<Words>(integer_biases + r) - kByteDotBias * header.code_sum;
         x = to_floats(bits_as<Ints>(sum)) * load(scales + r) * header.scale;
       }
       x += load(biases + r);

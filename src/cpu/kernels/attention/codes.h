@@ -23,12 +23,29 @@ struct Codes {
   Scales scales;
   bool adjacent;  // each twin is whole, and in one piece; always so for one-byte codes
   bool split;     // see Run
+  bool unit;      // every key's scale is 1
   alignas(kCacheLine) float key_scales[kMaxBlockHeads][kMaxTile + kLanes];
   alignas(kCacheLine) float channel_scales[kBlockChannels];
   alignas(kCacheLine) float channel_offsets[kBlockChannels];
 
   ATTNKIT_INLINE int channel_pitch() const { return vectors * kLanes; }
   ATTNKIT_INLINE int twins() const { return (vectors + 1) / 2; }
+};
+
+// What finds one head's twins. It is a copy, so that it stays in registers across stores.
+struct HeadCodes {
+  int64_t offset;
+  const int64_t* vector_offsets;
+  int64_t last_vector;
+  const float* scales;
+  const float* offsets;
+
+  ATTNKIT_INLINE HeadCodes(const Codes& codes, int64_t head)
+      : offset(codes.head_offset + head * codes.head_stride),
+        vector_offsets(codes.vector_offsets),
+        last_vector(codes.vectors - 1),
+        scales(codes.channel_scales + head * codes.channel_pitch()),
+        offsets(codes.channel_offsets + head * codes.channel_pitch()) {}
 };
 
 // Where a twin lies in any row of the run.
@@ -47,13 +64,14 @@ struct Reader {
   static constexpr int kTwinBytes = kTwin * kSizeOf<kType>;
 
   // An odd last vector is read twice. Queries are 0 there, and no result is taken from there.
-  ATTNKIT_INLINE static Place place(const Codes& codes, int64_t twin, int64_t head = 0) {
-    const int64_t row = codes.head_offset + head * codes.head_stride;
+  ATTNKIT_INLINE static Place place(const HeadCodes& codes, int64_t twin, int64_t row) {
     const int64_t first = row + codes.vector_offsets[2 * twin];
-    const int64_t second = kAdjacent ? first + kTwinBytes / 2
-                                     : row + codes.vector_offsets[min_of<int64_t>(2 * twin + 1, codes.vectors - 1)];
-    const int64_t channel = head * codes.channel_pitch() + twin * kTwin;
-    return {first, second, codes.channel_scales + channel, codes.channel_offsets + channel};
+    const int64_t second =
+        kAdjacent ? first + kTwinBytes / 2 : row + codes.vector_offsets[min_of(2 * twin + 1, codes.last_vector)];
+    return {first, second, codes.scales + twin * kTwin, codes.offsets + twin * kTwin};
+  }
+  ATTNKIT_INLINE static Place place(const Codes& codes, int64_t twin) {
+    return place(HeadCodes(codes, 0), twin, codes.head_offset);
   }
 
   // With the scales of channels, but not those of keys.

@@ -15,8 +15,8 @@ enum class Operands : uint8_t {
   kShorts,  // two int16
 };
 
-// A wide product reads this many adjacent words of a key at each turn.
-constexpr int kTurnWords = max_of(kLanes / 2, 4);
+// A wide product reads this many adjacent words of a key at each turn. A twin of any operands is whole turns.
+constexpr int kTurnWords = min_of(kLanes, 8);
 
 struct Run {
   int first = 0;
@@ -115,6 +115,7 @@ class Loader {
     codes_.adjacent = run.adjacent;
     codes_.split = run.split;
     codes_.scales = run.scales;
+    codes_.unit = run.folded && part.codes.dtype == DType::kInt8;
     for (int i = 0; run.scales != Scales::kNone && i < heads.size(); ++i) {
       if (run.scales == Scales::kPerKey) {
         find_key_scales(tile, part, heads.begin + i, run, codes_.key_scales[i]);

@@ -30,16 +30,17 @@ struct Sweep {
   int slices_per_head;
   int keys;         // that each slice takes before the next has its turn: a multiple of kKeyGroup
   int query_pitch;  // from one slice's queries to the next's
+  int rows;         // of a KV head, without padding
 };
 
-constexpr int kKeyGroup = 4;
+constexpr int kKeyGroup = 8;
 constexpr int kScorePitch = kTile * kRows;
 
 // Calls visit(keys, head, slice, fetches, prefetches). Only a head's first slice meets new memory, so only it fetches.
 template <class Visit>
 ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pending, Visit visit) {
   Prefetches prefetches = pending;
-  const auto [heads, slices_per_head, step, query_pitch] = sweep;
+  const auto [heads, slices_per_head, step, query_pitch, rows] = sweep;
   for (int first = 0; first < count; first += step) {
     const Range keys{first, min_of(first + step, count)};
     for (int head = 0; head < heads; ++head) {
@@ -49,29 +50,44 @@ ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pe
   pending = prefetches;
 }
 
+// Calls visit.template operator()<rows>() with the rows of a slice to compute. With short vectors, the arithmetic for
+// padding would take longer than memory does.
+template <class Reader, class Visitor>
+ATTNKIT_INLINE void with_used_rows(const Sweep& sweep, Visitor visit) {
+  if constexpr (kLanes < 16 && kSizeOf<Reader::kType> == 2) {
+    if (sweep.rows <= kRows / 2) return visit.template operator()<kRows / 2>();
+  }
+  visit.template operator()<kRows>();
+}
+
 // The queries are [vector][row][lane].
-template <class Reader, Operands kOperands>
+template <class Reader, Operands kOperands, int kUsed>
 [[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
   constexpr int kKeys = kPanel;
   constexpr int kVectors = kOperands == Operands::kFloats ? 2 : 1;
+  constexpr int kTwins = kRegisters == 16 ? 4 : 1;  // to a turn, which must be long enough to hide the loop's own cost
   const Codes& keys = step.keys;
-  const int twins = keys.twins();
+  const int64_t twins = keys.twins();
+  const bool by_key = Reader::kScales == Scales::kPerKey && !keys.unit;
   const auto visit = [&](Range range, int64_t head, int64_t slice, bool fetches, Prefetches& prefetches) {
+    const HeadCodes codes(keys, head);
+    const float* first_query = step.queries + slice * sweep.query_pitch;
+    const float* row_scales = step.row_scales + slice * kLanes;
+    float* scores = step.scores + slice * kScorePitch;
     for (int64_t first = range.begin; first < range.end; first += kKeys) {
       const char* rows[kKeys];
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeys; ++key) rows[key] = keys.rows[first + key];
+      for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
       SumsOf<kOperands> sums[kKeys * kRows] = {};
-      const float* queries = step.queries + slice * sweep.query_pitch;
-      int64_t twin = 0;
-      do {
-        if (fetches) prefetches.issue<lines_in(kKeys * Reader::kTwinBytes), Level::kFirst>();
-        const Place place = Reader::place(keys, twin, head);
+      const float* queries = first_query;
+      const auto add_twin = [&](int64_t twin) {
+        const Place place = Reader::place(codes, twin, 0);
         Twin channels[kKeys];
         ATTNKIT_UNROLL
         for (int key = 0; key < kKeys; ++key) channels[key] = read_keys<Reader, kOperands>(rows[key], place);
         ATTNKIT_UNROLL
         for (int i = 0; i < kVectors * kRows; ++i, queries += kLanes) {
+          if (i % kRows >= kUsed) continue;
           const Floats query = in_register(load(queries));
           ATTNKIT_UNROLL
           for (int key = 0; key < kKeys; ++key) {
@@ -79,13 +95,23 @@ template <class Reader, Operands kOperands>
             sum = accumulate<kOperands>(channels[key].half[i / kRows], query, sum);
           }
         }
-      } while (++twin < twins);
+      };
+      int64_t twin = 0;
+      for (; kTwins > 1 && twin + kTwins <= twins; twin += kTwins) {
+        if (fetches) prefetches.issue<lines_in(kTwins * kKeys * Reader::kTwinBytes), Level::kFirst>();
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kTwins; ++i) add_twin(twin + i);
+      }
+      for (; twin < twins; ++twin) {
+        if (fetches) prefetches.issue<lines_in(kKeys * Reader::kTwinBytes), Level::kFirst>();
+        add_twin(twin);
+      }
       ATTNKIT_UNROLL
       for (int key = 0; key < kKeys; key += kKeysPerVector) {
         Floats dots = to_floats(sum_each(sums + key * kRows));
-        if constexpr (Reader::kScales == Scales::kPerKey) dots *= spread(keys.key_scales[head] + first + key);
-        float* at = step.scores + slice * kScorePitch + (first + key) * kRows;
-        store(at, multiply_add(dots, load(step.row_scales + slice * kLanes), step.first ? Floats{} : load(at)));
+        if (by_key) dots *= spread(keys.key_scales[head] + first + key);
+        float* at = scores + (first + key) * kRows;
+        store(at, multiply_add(dots, load(row_scales), step.first ? Floats{} : load(at)));
       }
     }
   };
@@ -93,20 +119,22 @@ template <class Reader, Operands kOperands>
 }
 
 inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
-  with_key_reader(step.keys, operands,
-                  [&]<class Reader, Operands kOperands>() { score<Reader, kOperands>(step, sweep, pending); });
+  with_key_reader(step.keys, operands, [&]<class Reader, Operands kOperands>() {
+    with_used_rows<Reader>(sweep, [&]<int kUsed>() { score<Reader, kOperands, kUsed>(step, sweep, pending); });
+  });
 }
 
 // Adds some keys to the sums of kTwins twins of a slice.
-template <class Reader, int kTwins>
-ATTNKIT_INLINE void weigh_panel(const Codes& values, Range keys, int64_t head, int64_t first_twin, const float* weights,
-                                Floats (&sums)[kRows][2 * kTwins], bool fetches, Prefetches& prefetches) {
-  constexpr int kKeys = clamp_to(int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
+template <class Reader, int kTwins, int kUsed>
+ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, Range keys, int64_t first_twin,
+                                const float* weights, Floats (&sums)[kUsed][2 * kTwins], bool fetches,
+                                Prefetches& prefetches) {
+  constexpr int kKeys = clamp_to(4 * int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
   Place places[kTwins];
   ATTNKIT_UNROLL
-  for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(values, first_twin + twin, head);
-  const char* const* rows = values.rows + keys.begin;
-  const char* const* end = values.rows + keys.end;
+  for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(codes, first_twin + twin, codes.offset);
+  const char* const* end = rows + keys.end;
+  rows += keys.begin;
   weights += keys.begin * kRows;
   do {
     if (fetches) prefetches.issue<lines_in(kKeys * kTwins * Reader::kTwinBytes), Level::kFirst>();
@@ -116,7 +144,7 @@ ATTNKIT_INLINE void weigh_panel(const Codes& values, Range keys, int64_t head, i
       ATTNKIT_UNROLL
       for (int twin = 0; twin < kTwins; ++twin) channels[twin] = Reader::floats(*rows, places[twin]);
       ATTNKIT_UNROLL
-      for (int row = 0; row < kRows; ++row) {
+      for (int row = 0; row < kUsed; ++row) {
         const Floats weight = broadcast(weights + row);
         ATTNKIT_UNROLL
         for (int v = 0; v < 2 * kTwins; ++v)
@@ -127,13 +155,13 @@ ATTNKIT_INLINE void weigh_panel(const Codes& values, Range keys, int64_t head, i
 }
 
 // Between its turns a slice's sums wait in `held`, unrounded, so the sweep's shape does not show in a result.
-template <class Reader>
+template <class Reader, int kUsed>
 [[gnu::flatten, gnu::noinline]] void weigh(const ValueStep& step, const Sweep& sweep, float* held,
                                            Prefetches& pending) {
   const Codes& values = step.values;
   const float* weights = step.weights;
   alignas(kCacheLine) float scaled[kBlockRows * kTile];
-  if constexpr (Reader::kScales == Scales::kPerKey) {
+  if (Reader::kScales == Scales::kPerKey && !values.unit) {
     for (int slice = 0; slice < sweep.heads * sweep.slices_per_head; ++slice) {
       const float* scales = values.key_scales[slice / sweep.slices_per_head];
       for (int key = 0; key < round_up(step.count, kKeyGroup); key += kKeysPerVector) {
@@ -145,35 +173,40 @@ template <class Reader>
   }
 
   const int64_t twins = values.twins();
+  const int count = step.count;
   const auto visit = [&](Range keys, int64_t head, int64_t slice, bool fetches, Prefetches& prefetches) {
+    const HeadCodes codes(values, head);
+    const char* const* rows = values.rows;
     const auto panel = [&]<int kTwins>(int64_t twin) {
       constexpr int kVectors = 2 * kTwins;
-      float* own = held + (slice * twins + twin) * kRows * kTwin;
-      Floats sums[kRows][kVectors];
+      float* own = held + (slice * twins + twin) * kUsed * kTwin;
+      Floats sums[kUsed][kVectors];
       ATTNKIT_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
+      for (int i = 0; i < kUsed * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
       }
-      weigh_panel<Reader, kTwins>(values, keys, head, twin, weights + slice * kScorePitch, sums, fetches, prefetches);
-      if (keys.end < step.count) {
+      weigh_panel<Reader, kTwins>(codes, rows, keys, twin, weights + slice * kScorePitch, sums, fetches, prefetches);
+      if (keys.end < count) {
         ATTNKIT_UNROLL
-        for (int i = 0; i < kRows * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
+        for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
       } else {
         const int64_t channel = twin * kTwin;
         add_to_sums(sums, step.corrections + slice * kLanes,
                     step.sums + channel / kRunWidth * step.run_pitch + slice * kRows * kRunWidth + channel % kRunWidth);
       }
     };
-    constexpr int kTwins = kPanel / 2;
+    constexpr int kTwins = min_of(kPanel / 2 * kRows / kUsed, kRunWidth / kTwin);
     int64_t twin = 0;
     for (; twin + kTwins <= twins; twin += kTwins) panel.template operator()<kTwins>(twin);
-    if (kTwins > 1 && twin < twins) panel.template operator()<1>(twin);
+    for (; kTwins > 1 && twin < twins; ++twin) panel.template operator()<1>(twin);
   };
   for_each_slice(sweep, step.count, pending, visit);
 }
 
 inline void weigh(const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
-  with_reader(step.values, [&]<class Reader>(Reader) { weigh<Reader>(step, sweep, held, pending); });
+  with_reader(step.values, [&]<class Reader>(Reader) {
+    with_used_rows<Reader>(sweep, [&]<int kUsed>() { weigh<Reader, kUsed>(step, sweep, held, pending); });
+  });
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA::narrow

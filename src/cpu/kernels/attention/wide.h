@@ -67,8 +67,12 @@ struct StagedKeys {
   const float* data;
   int turns;
 
-  ATTNKIT_INLINE const char* row(int64_t key) const { return reinterpret_cast<const char*>(data + key * kPitch); }
-  ATTNKIT_INLINE static int64_t offset(int64_t turn) { return turn * kTurnWords * 4; }
+  // The words of a turn, for each key of a block.
+  ATTNKIT_INLINE auto block(int64_t first) const {
+    return [keys = data + first * kPitch](int64_t turn) {
+      return [words = opaque(keys + turn * kTurnWords)](int key) { return words + key * kPitch; };
+    };
+  }
 };
 
 struct CachedKeys {
@@ -76,8 +80,16 @@ struct CachedKeys {
   const Codes& codes;
   int turns = codes.vectors / kTurnVectors;
 
-  ATTNKIT_INLINE const char* row(int64_t key) const { return codes.rows[key] + codes.head_offset; }
-  ATTNKIT_INLINE int64_t offset(int64_t turn) const { return codes.vector_offsets[turn * kTurnVectors]; }
+  ATTNKIT_INLINE auto block(int64_t first) const {
+    const char* rows[kHeight];
+    ATTNKIT_UNROLL
+    for (int key = 0; key < kHeight; ++key) rows[key] = codes.rows[first + key] + codes.head_offset;
+    return [rows, offsets = codes.vector_offsets](int64_t turn) {
+      return [&rows, offset = offsets[turn * kTurnVectors]](int key) {
+        return reinterpret_cast<const float*>(rows[key] + offset);
+      };
+    };
+  }
 };
 
 // A cache line of bfloat16 at a time. Past the end of the run, its last twin stands in.
@@ -137,30 +149,27 @@ ATTNKIT_INLINE void add_to_scores(const Sums (&sums)[kHeight][kVectors], const S
   }
 }
 
-template <Operands kOperands, int kRowVectors, class Keys>
+// A kStride of 0 stands for any.
+template <Operands kOperands, int kRowVectors, int kStride, class Keys>
 [[gnu::flatten]] void score_panels(const ScoreStep& step, Keys keys, Prefetches& pending) {
   constexpr int kWords = lanes_per_row(kRowVectors);
   constexpr int kVectors = kRowVectors * kWords;
-  const int64_t stride =
-      kRowVectors * kLanes == kBlockRows || kRowVectors < kPanel ? kRowVectors * kLanes : step.stride;
+  const int64_t stride = kStride ? kStride : step.stride;
   Prefetches prefetches = pending;
   for (int row = 0; row < stride; row += kRowVectors * kLanes) {
     for (int first = 0; first < step.count; first += kHeight) {
-      const char* rows[kHeight];
-      ATTNKIT_UNROLL
-      for (int key = 0; key < kHeight; ++key) rows[key] = keys.row(first + key);
+      const auto block = keys.block(first);
       SumsOf<kOperands> sums[kHeight][kVectors] = {};
       const float* queries = step.queries + row;
       int64_t turn = 0;
       do {
-        const int64_t offset = keys.offset(turn);
+        const auto words = block(turn);
         prefetches.issue<kTurnWords / 4>();
         ATTNKIT_UNROLL
         for (int word = 0; word < kTurnWords; word += kWords, queries += stride * kWords) {
           Floats panel[kVectors];
           load_panel(queries, panel);
-          add_outer_product<kOperands>([&](int key) { return broadcast<kWords>(rows[key] + offset + 4 * word); }, panel,
-                                       sums);
+          add_outer_product<kOperands>([&](int key) { return broadcast<kWords>(words(key) + word); }, panel, sums);
         }
       } while (++turn < keys.turns);
 
@@ -172,7 +181,11 @@ template <Operands kOperands, int kRowVectors, class Keys>
 
 template <Operands kOperands, class Keys>
 void score(const ScoreStep& step, Keys keys, Prefetches& pending) {
-  with_row_vectors(step.stride, [&]<int kVectors>() { score_panels<kOperands, kVectors>(step, keys, pending); });
+  if (step.stride == kBlockRows) return score_panels<kOperands, kPanel, kBlockRows>(step, keys, pending);
+  with_row_vectors(step.stride, [&]<int kVectors>() {
+    constexpr int kStride = kVectors < kPanel || kVectors * kLanes == kBlockRows ? kVectors * kLanes : 0;
+    score_panels<kOperands, kVectors, kStride>(step, keys, pending);
+  });
 }
 
 inline void score(const Run& run, const ScoreStep& step, float* staged, Prefetches& pending) {
@@ -257,9 +270,9 @@ void stage_and_weigh(const ValueStep& step, int channel, int steps, float* stage
   add_to_sums(sums, step.corrections, step.sums + channel);
 }
 
-template <Operands kOperands, int kRows, int kVectors>
+template <Operands kOperands, int kRows, int kVectors, int kStride = 0>
 void weigh_rows(const ValueStep& step, Range rows, int channel, int steps, const float* staged, Prefetches& pending) {
-  const int64_t stride = step.stride;
+  const int64_t stride = kStride ? kStride : step.stride;
   constexpr int kLines = kOperands == Operands::kPairs ? 2 : 1;
   Prefetches prefetches = pending;
   for (int row = rows.begin; row < rows.end; row += kRows) {
@@ -292,7 +305,9 @@ void weigh_panel(const ValueStep& step, int channel, float* staged, Prefetches& 
   });
   const int rest = max_of(round_up(step.rows, 2) - kLeadingRows, 4);
   const int fours = kLeadingRows + rest - (rest % 6 == 2 ? 8 : rest % 6);
-  weigh_rows<kOperands, 6, kVectors>(step, {kLeadingRows, fours}, channel, steps, staged, pending);
+  const auto sixes =
+      step.stride == kBlockRows ? weigh_rows<kOperands, 6, kVectors, kBlockRows> : weigh_rows<kOperands, 6, kVectors>;
+  sixes(step, {kLeadingRows, fours}, channel, steps, staged, pending);
   weigh_rows<kOperands, 4, kVectors>(step, {fours, kLeadingRows + rest}, channel, steps, staged, pending);
 }
 

@@ -21,8 +21,8 @@ struct Dot {
   static ATTNKIT_INLINE Words weights(const char* from, int part) {
     if constexpr (!kInteger && !kPairs) return bits_as<Words>(load<kType>(from));
     const auto lanes = load_as<Words>(from);
-    // dot_bytes takes one side unsigned, which adds 128 times the token's codes to each sum.
-    if constexpr (kParts == 1) return kInteger ? lanes ^ 0x80808080 : lanes;
+    // The bias adds its multiple of the token's codes to each sum.
+    if constexpr (kParts == 1) return kInteger ? lanes ^ 0x01010101 * kByteDotBias : lanes;
     if constexpr (kPairs) return bits_as<Words>(part == 0 ? low_halves(lanes) : high_halves(lanes));
     return bits_as<Words>(bits_as<Shorts>(part == 0 ? lanes << 8 : lanes) >> 8);
   }
