@@ -81,7 +81,7 @@ def test_bench_times_baselines_and_stages(bench):
 )
 def test_torch_peers_compute_what_we_do(build, shape):
     workload = build(Device(attnkit.devices()[0]), **shape)
-    assert len(workload.peers) == 2
+    assert len(workload.peers) == 3
     for name, prepare in workload.peers.items():
         assert workload.check(prepare()()) <= 2, name
 

@@ -57,10 +57,15 @@ def _sdpa(contiguous: Contiguous, fold: bool) -> Run:
     return run_and_shape
 
 
-def _bmm(contiguous: Contiguous) -> Run:
+def _widened(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Without AVX-512, torch multiplies float32 ten times as fast as bfloat16. Values within keys stay there."""
+    keys = k.float()
+    return q.float(), keys, keys[..., : v.shape[-1]] if v.data_ptr() == k.data_ptr() else v.float()
+
+
+def _bmm(q: Any, k: Any, v: Any) -> Run:
     import torch
 
-    q, k, v = contiguous()
     (requests, tokens, heads, width), kv_heads = q.shape, k.shape[1]
     blocks = [_fold(block * width**-0.5, kv_heads).flatten(0, 1) for block in q.split(_PREFILL_TOKENS, dim=1)]
     k, v, group = k.flatten(0, 1), v.flatten(0, 1), heads // kv_heads
@@ -83,7 +88,11 @@ def _bmm(contiguous: Contiguous) -> Run:
 def dense(device_type: str, contiguous: Contiguous, tokens: int) -> dict[str, Peer]:
     short = tokens <= 16
     if device_type == "cpu":
-        return {"torch/sdpa": lambda: _sdpa(contiguous, fold=short), "torch/bmm": lambda: _bmm(contiguous)}
+        return {
+            "torch/sdpa": lambda: _sdpa(contiguous, fold=short),
+            "torch/bmm": lambda: _bmm(*contiguous()),
+            "torch/float32": lambda: _bmm(*_widened(*contiguous())),
+        }
     folded: dict[str, Peer] = {"cuDNN/folded": lambda: _sdpa(contiguous, fold=True)} if short else {}
     return {"cuDNN/grouped": lambda: _sdpa(contiguous, fold=False), **folded}
 
@@ -172,8 +181,15 @@ def sparse(
         }
     pooled = functools.cache(lambda: _one_pool(selected))
 
-    def prepare(fused: bool) -> Run:
+    def prepare(fused: bool, widen: bool = False) -> Run:
+        queries, (pool, indices) = to_torch(q), pooled()
+        if widen:
+            queries, pool = queries.float(), pool.float()
         given = None if sinks is None else to_torch(sinks)
-        return _gather_and_attend(to_torch(q), *pooled(), given, value_width, fused)
+        return _gather_and_attend(queries, pool, indices, given, value_width, fused)
 
-    return {"torch/sdpa": lambda: prepare(fused=True), "torch/bmm": lambda: prepare(fused=False)}
+    return {
+        "torch/sdpa": lambda: prepare(fused=True),
+        "torch/bmm": lambda: prepare(fused=False),
+        "torch/float32": lambda: prepare(fused=False, widen=True),
+    }

@@ -64,10 +64,18 @@ def _some_heads(weights: MlaWeights, heads: list[int]) -> MlaWeights:
     )
 
 
+def _in_each_type(device: Device, dtype: str, prepare: Callable[[str], Run]) -> dict[str, Peer]:
+    """Some processors multiply float32 far faster than anything narrower."""
+    types = (dtype, "float32") if device.type == "cpu" else (dtype,)
+    return {f"torch/{name}": functools.partial(prepare, name) for name in types}
+
+
 def _torch_linear(projection: Projection, variant: str) -> Callable[[Any], Any]:
     import torch
 
     weight = to_torch(projection.weight)
+    if weight.dtype == torch.int8 and variant == "float32":
+        weight = weight * to_torch(projection.scale)[:, None]
     if weight.dtype == torch.int8:
         scale = to_torch(projection.scale)
         columns = weight.T.contiguous() if variant == "column-major" else weight.T
@@ -131,7 +139,7 @@ def _preprocess_peers(device: Device, weights: MlaWeights, arrays: tuple[Array, 
         return {}
     if device.type == "cuda":
         return {"torch.compile": lambda: prepare("plain")}
-    variants = ("plain", "column-major") if element == "int8" else ("plain", "prepacked", "float32")
+    variants = ("plain", "column-major" if element == "int8" else "prepacked", "float32")
     return {f"torch/{variant}": functools.partial(prepare, variant) for variant in variants}
 
 
@@ -204,8 +212,10 @@ def values(
     latents, out = device.normal((tokens, heads, kv_rank), dtype), device.empty((tokens, heads, value), dtype)
     expected = functools.cache(lambda: reference.mla_project_values(_sampled(latents, _ends(tokens)), layer))
 
-    def peer() -> Run:
-        x, v_up = to_torch(latents), to_torch(layer.v_up)
+    def peer(dtype: str) -> Run:
+        import torch
+
+        x, v_up = (to_torch(array).to(getattr(torch, dtype)) for array in (latents, layer.v_up))
         return lambda: (x.transpose(0, 1) @ v_up.mT).transpose(0, 1)
 
     return Workload(
@@ -214,7 +224,7 @@ def values(
         check=lambda result: row_error(_sampled(result, _ends(tokens)), expected(), tolerance(dtype)),
         bytes=sum(array.nbytes for array in (as_projection(layer.v_up).weight, latents, out)),
         flops=2 * out.size * kv_rank,
-        peers={"torch": peer},
+        peers=_in_each_type(device, dtype, peer),
     )
 
 
@@ -238,14 +248,14 @@ def expansion(
         pairs = zip(results, expected(), strict=True)
         return max(row_error(_sampled(result, _ends(tokens)), wanted, tolerance(dtype)) for result, wanted in pairs)
 
-    def peer() -> Run:
+    def peer(dtype: str) -> Run:
         import torch
 
         rows, chosen = to_torch(cache).flatten(0, 2), to_torch(device.put(slots))
-        kv_up = torch.cat([to_torch(layer.k_up), to_torch(layer.v_up)], 1).flatten(0, 1)
+        kv_up = torch.cat([to_torch(layer.k_up), to_torch(layer.v_up)], 1).flatten(0, 1).to(getattr(torch, dtype))
 
         def run() -> Any:
-            latent, key = rows[chosen].split([kv_rank, rotary], -1)
+            latent, key = rows[chosen].to(kv_up.dtype).split([kv_rank, rotary], -1)
             keys, values = (latent @ kv_up.T).view(tokens, heads, -1).split([plain, value], -1)
             return torch.cat([keys, key[:, None].expand(-1, heads, -1)], -1), values
 
@@ -259,7 +269,7 @@ def expansion(
         + v.nbytes
         + (heads * (plain + value) * kv_rank + tokens * (kv_rank + rotary)) * k.dtype.itemsize,
         flops=2 * tokens * heads * (plain + value) * kv_rank,
-        peers={"torch": peer},
+        peers=_in_each_type(device, dtype, peer),
     )
 
 

@@ -17,6 +17,8 @@ from .machine import Machine, Probe, Run
 
 _PEER_SLACK = 4  # torch rounds its scores to bfloat16, which we may not
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
+# A peer's variant stops taking turns once it takes this long, and this many times as long as another.
+_SLOW_SECONDS, _HOPELESS = 0.1, 4
 # On the CPU, a case below both of these is so short that cold code would show in its time, so it rotates among copies.
 _SHORT_BYTES, _SHORT_FLOPS, _COPIES = 256 << 20, 2e10, 3
 
@@ -110,10 +112,17 @@ class _Race:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._contenders: dict[object, Sequence[Run]] = {}
+        self._libraries: dict[object, str] = {}
         self.times: dict[object, list[float]] = defaultdict(list)
 
-    def enter(self, key: object, copies: Sequence[Run]) -> None:
+    def enter(self, key: object, copies: Sequence[Run], library: str | None = None) -> None:
         self._contenders[key] = copies
+        if library:
+            self._libraries[key] = library
+
+    def _is_hopeless(self, key: object) -> bool:
+        variants = [other for other, library in self._libraries.items() if library == self._libraries.get(key)]
+        return any(min(self.times[key]) > max(_HOPELESS * self.median(other), _SLOW_SECONDS) for other in variants)
 
     def run(self, seconds: float) -> None:
         machine, start = self._machine, time.perf_counter()
@@ -129,6 +138,7 @@ class _Race:
                 if len(copies) > 1:
                     copies[0]()
                 self.times[key] += [machine.seconds(copy) for copy in copies[1:] or copies]
+            turns = [(key, copies) for key, copies in turns if not self._is_hopeless(key)]
 
     def median(self, key: object) -> float:
         return statistics.median(self.times[key])
@@ -185,7 +195,7 @@ def _enter_peers(
                 outputs = runs[0]()
             if outputs is not None:
                 _judge(copies[0].check(*(outputs if isinstance(outputs, tuple) else (outputs,))), _PEER_SLACK)
-            race.enter(("peer", name), runs)
+            race.enter(("peer", name), runs, library=name.partition("/")[0])
         except ModuleNotFoundError:
             continue
         except Exception as error:

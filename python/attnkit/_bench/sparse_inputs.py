@@ -14,6 +14,7 @@ from .._caches import read_cache
 from .._sparse_inputs import compress_kv, hadamard, index_topk, rope
 from .._types import Array, Compressor, KeyStream, Pairing
 from ..reference._sparse_inputs import ScoredKeys, index_error
+from . import attention_peers
 from .case import Call, Case, Peer, Workload, row_error
 from .device import Device, to_host, to_torch
 from .machine import Run
@@ -212,6 +213,23 @@ def v4_layer(
         errors = [part.check() for part in compressors]
         return max(*errors, indexer.check(indices), row_error(to_host(result[last, 0]), expected, tolerance(dtype)))
 
+    def selected() -> list[tuple[Pages, Array]]:
+        positions = np.broadcast_to(np.arange(window), (requests, 1, window)), to_host(indexer.outputs[0]).clip(0)
+        pairs = zip((recent, compressed), positions, strict=True)
+        return [(rows.pages, device.put(slots_of(rows.table, at, rows.pages.page_size))) for rows, at in pairs]
+
+    def peer(index_type: str, variant: str) -> Run:
+        """It has no compressor, and attends to the rows that our indexer chose."""
+        attention = attention_peers.sparse(device.type, q, selected, sinks, width, packed=fp8)
+        choose, weigh = indexer.peers[f"torch/{index_type}"](), attention[f"torch/{variant}"]()
+
+        def run() -> None:
+            choose()
+            weigh()
+
+        return run
+
+    variants = {"sdpa": dtype, "bmm": dtype, "float32": "float32"} if device.type == "cpu" else {}
     attended = requests * (window + min(top_k, compressed.length))
     return Workload(
         calls=[call for calls in stages.values() for call in calls],
@@ -220,6 +238,7 @@ def v4_layer(
         bytes=sum(part.bytes for part in (*compressors, indexer)) + attended * recent.pages.row_bytes + 2 * q.nbytes,
         flops=indexer.flops + 4 * attended * heads * width,
         stages=stages,
+        peers={f"torch/{name}": functools.partial(peer, index_type, name) for name, index_type in variants.items()},
     )
 
 
