@@ -29,8 +29,10 @@ bool processor_has(KernelSet set) {
     case KernelSet::kAvx512:
       return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    case KernelSet::kAvx512Vnni:
+      return processor_has(KernelSet::kAvx512) && __builtin_cpu_supports("avx512vnni");
     case KernelSet::kAvx512Bf16:
-      return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni");
+      return processor_has(KernelSet::kAvx512Vnni) && __builtin_cpu_supports("avx512bf16");
 #endif
 #if defined(__aarch64__) && defined(__linux__)
     case KernelSet::kNeonBf16:

@@ -17,9 +17,9 @@
 namespace attnkit::cpu {
 
 // On each processor family, a later set is better than an earlier one.
-enum class KernelSet : uint8_t { kPortable, kNeon, kNeonBf16, kAvx2, kAvx512, kAvx512Bf16 };
-constexpr std::array<std::string_view, 6> kSetNames = {"portable", "neon",   "neon_bf16",
-                                                       "avx2",     "avx512", "avx512_bf16"};
+enum class KernelSet : uint8_t { kPortable, kNeon, kNeonBf16, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
+constexpr std::array<std::string_view, 7> kSetNames = {"portable", "neon",        "neon_bf16",  "avx2",
+                                                       "avx512",   "avx512_vnni", "avx512_bf16"};
 
 // The set that the Context names, or else the best that the processor has and ATTNKIT_CPU_ISA allows.
 KernelSet kernel_set(const CpuCall& call);
@@ -29,6 +29,7 @@ template <class Visitor>
 auto with_set([[maybe_unused]] KernelSet set, Visitor visit) {
 #if defined(__x86_64__)
   if (set == KernelSet::kAvx512Bf16) return visit.template operator()<KernelSet::kAvx512Bf16>();
+  if (set == KernelSet::kAvx512Vnni) return visit.template operator()<KernelSet::kAvx512Vnni>();
   if (set == KernelSet::kAvx512) return visit.template operator()<KernelSet::kAvx512>();
   if (set == KernelSet::kAvx2) return visit.template operator()<KernelSet::kAvx2>();
 #elif defined(__aarch64__)

@@ -46,14 +46,22 @@ ATTNKIT_INLINE void store_uint16(void* to, Words x) { store_as(to, _mm512_cvtepi
 ATTNKIT_INLINE void store_uint8(void* to, Words x) { store_as(to, _mm512_cvtepi32_epi8(bits_as<__m512i>(x))); }
 ATTNKIT_INLINE void store_float16(void* to, Floats x) { store_as(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-#ifdef __AVX512BF16__
-#define ATTNKIT_ISA_DOT_PRODUCTS
+#ifdef __AVX512VNNI__
+#define ATTNKIT_ISA_BYTE_DOT
 ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
   return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
 }
 ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
   return bits_as<Ints>(_mm512_dpbusd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
 }
+#else
+ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
+  return sums + bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+}
+#endif
+
+#ifdef __AVX512BF16__
+#define ATTNKIT_ISA_PAIR_DOT
 ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
   // With the intrinsic, GCC 12 copies sums from register to register, and then spills them.
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
@@ -75,10 +83,6 @@ ATTNKIT_INLINE Words round_to_pairs(Floats low, Floats high) {
   const auto x = bits_as<Shorts>(round_to_bfloat16(low, high));
   return bits_as<Words>(__builtin_shufflevector(x, x, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9,
                                                 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
-}
-#else
-ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
-  return sums + bits_as<Ints>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
 }
 #endif
 

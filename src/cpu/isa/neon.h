@@ -45,7 +45,8 @@ ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
 }
 
 #if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && defined(__ARM_FEATURE_DOTPROD)
-#define ATTNKIT_ISA_DOT_PRODUCTS
+#define ATTNKIT_ISA_BYTE_DOT
+#define ATTNKIT_ISA_PAIR_DOT
 ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
   return vdotq_s32(sums, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
 }

@@ -15,6 +15,7 @@
 #define ATTNKIT_ISA_HEADER_neon_bf16 "cpu/isa/neon.h"
 #define ATTNKIT_ISA_HEADER_avx2 "cpu/isa/avx2.h"
 #define ATTNKIT_ISA_HEADER_avx512 "cpu/isa/avx512.h"
+#define ATTNKIT_ISA_HEADER_avx512_vnni "cpu/isa/avx512.h"
 #define ATTNKIT_ISA_HEADER_avx512_bf16 "cpu/isa/avx512.h"
 #define ATTNKIT_JOIN(a, b) a##b
 #define ATTNKIT_ISA_HEADER(set) ATTNKIT_JOIN(ATTNKIT_ISA_HEADER_, set)
@@ -165,12 +166,14 @@ ATTNKIT_INLINE Floats tanh(Floats x) {
   return square < 0.09F ? series * x : x < 0 ? -far : far;
 }
 
-#ifndef ATTNKIT_ISA_DOT_PRODUCTS
+#ifndef ATTNKIT_ISA_PAIR_DOT
 // Each lane of `sums` gains the dot product of the two bfloat16 numbers in that lane of a and of b.
 ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
   return multiply_add(low_halves(a), low_halves(b), multiply_add(high_halves(a), high_halves(b), sums));
 }
+#endif
 
+#ifndef ATTNKIT_ISA_BYTE_DOT
 // The same for four bytes, unsigned in a and signed in b. Exact.
 ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
   const auto odd = [](Words x) { return bits_as<Words>(bits_as<Shorts>(x) >> 8); };
@@ -194,7 +197,7 @@ ATTNKIT_INLINE Words round_to_float8(Floats x) {
   return x != x ? splat(0x7FU) : code | (bits_as<Words>(x) >> 24 & 0x80);
 }
 
-#ifndef ATTNKIT_ISA_DOT_PRODUCTS
+#ifndef ATTNKIT_ISA_PAIR_DOT
 // Operands of dot_pairs: two vectors end to end, or lane by lane. Subnormal numbers may become 0.
 ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
   uint16_t halves[2][kLanes];

@@ -18,7 +18,7 @@ constexpr int kRegisters = kThisSet == KernelSet::kPortable || kThisSet == Kerne
 
 // Whether dot_pairs and dot_bytes are single instructions. They are correct either way.
 constexpr bool kHasPairDot = kThisSet >= KernelSet::kAvx512Bf16 || kThisSet == KernelSet::kNeonBf16;
-constexpr bool kHasByteDot = kHasPairDot;
+constexpr bool kHasByteDot = kHasPairDot || kThisSet == KernelSet::kAvx512Vnni;
 // dot_bytes wants this added to the bytes of its first operand, because x86 takes them as unsigned.
 constexpr uint32_t kByteDotBias = kThisSet == KernelSet::kNeonBf16 ? 0 : 128;
 
