@@ -10,21 +10,41 @@ struct Span {
   const char* end;
 };
 
+// Ice Lake's own prefetcher follows each page of memory apart, and delivers a fifth more with four pages under way. So
+// there a long span is taken in windows, a line from each page in turn.
+constexpr int kWindowPages = kThisSet == KernelSet::kAvx512Vnni ? 4 : 1;
+constexpr int64_t kMemoryPage = 4096;
+constexpr uint64_t kWindow = kWindowPages * kMemoryPage;
+
 // Where the inner loops are in a list of spans. They ask for a few lines at each turn: a burst would fill the
 // processor's miss buffers and stall the arithmetic.
 struct Prefetches {
   const Span* next = nullptr;
   const Span* last = nullptr;
   Span rest{};
+  const char* windows_end = nullptr;  // of the whole windows with which `rest` began
 
   template <int kLines, Level kLevel = Level::kSecond>
   ATTNKIT_INLINE void issue() {
     if (rest.begin >= rest.end) {
       if (next == last) return;
       rest = *next++;
+      windows_end = rest.end - bits_as<uint64_t>(rest.end - rest.begin) % kWindow;
     }
-    ATTNKIT_UNROLL
-    for (int i = 0; i < kLines; ++i) prefetch<kLevel>(rest.begin + i * kCacheLine);
+    if (kWindowPages > 1 && rest.begin < windows_end) {
+      // A turn that straddles two rounds of the pages repeats or misses a line, which a hint may.
+      const uint64_t offset = bits_as<uint64_t>(rest.begin - windows_end) % kWindow;
+      const uint64_t line = offset / kCacheLine;
+      const char* first = rest.begin - offset + line / kWindowPages * kCacheLine;
+      if constexpr (kLines < kWindowPages) first += line % kWindowPages * kMemoryPage;
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kLines; ++i) {
+        prefetch<kLevel>(first + i % kWindowPages * kMemoryPage + i / kWindowPages * kCacheLine);
+      }
+    } else {
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kLines; ++i) prefetch<kLevel>(rest.begin + i * kCacheLine);
+    }
     rest.begin += kLines * kCacheLine;
   }
 
