@@ -24,6 +24,7 @@ struct MatrixLoad {
 
 struct Product {
   const Site& site;
+  DType type;
   void* sums;
   uint32_t a[4];
   uint32_t b[2];
@@ -76,10 +77,9 @@ __attribute__((always_inline)) inline void unpack(const Words& registers, int i,
 
 // A row of A and a column of B are each eight registers. Vectors run along B's eight columns.
 template <DType kType>
-EMULATOR_VECTORIZED void multiply_for_warp(void* const* operands, uint32_t mask) {
+__attribute__((always_inline)) inline void multiply_fragments(Product* const* lanes) {
   using Vector = std::conditional_t<kType == DType::kInt8, Ints, Floats>;
   constexpr int kPerRegister = kType == DType::kInt8 ? 4 : 2;
-  Product* const* lanes = whole_warp<Product>(operands, mask);
   Words a[16];
   Words b[8];
   for (int lane = 0; lane < warpSize; ++lane) {
@@ -102,6 +102,18 @@ EMULATOR_VECTORIZED void multiply_for_warp(void* const* operands, uint32_t mask)
   }
 }
 
+// Not a template: Clang cannot clone one for several targets.
+EMULATOR_VECTORIZED void multiply_for_warp(void* const* operands, uint32_t mask) {
+  Product* const* lanes = whole_warp<Product>(operands, mask);
+  if (lanes[0]->type == DType::kBFloat16) {
+    multiply_fragments<DType::kBFloat16>(lanes);
+  } else if (lanes[0]->type == DType::kFloat16) {
+    multiply_fragments<DType::kFloat16>(lanes);
+  } else {
+    multiply_fragments<DType::kInt8>(lanes);
+  }
+}
+
 }  // namespace
 
 void load_matrices(uint32_t* registers, int count, bool transposed, uint32_t row, const Site& site) {
@@ -110,11 +122,8 @@ void load_matrices(uint32_t* registers, int count, bool transposed, uint32_t row
 }
 
 void multiply(DType type, void* sums, const uint32_t* a, uint32_t b0, uint32_t b1, const Site& site) {
-  Product product{site, sums, {a[0], a[1], a[2], a[3]}, {b0, b1}};
-  WarpOperation operation = multiply_for_warp<DType::kInt8>;
-  if (type == DType::kBFloat16) operation = multiply_for_warp<DType::kBFloat16>;
-  if (type == DType::kFloat16) operation = multiply_for_warp<DType::kFloat16>;
-  converge(kAllLanes, operation, &product, site);
+  Product product{site, type, sums, {a[0], a[1], a[2], a[3]}, {b0, b1}};
+  converge(kAllLanes, multiply_for_warp, &product, site);
 }
 
 }  // namespace emulator
