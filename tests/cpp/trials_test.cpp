@@ -52,5 +52,16 @@ TEST_P(Trials, RunConcurrentlyOnOneExecutor) {
   }
 }
 
+// Broadcast inputs make 52 products in runs of 16 equal ones, whose roundings do not cancel.
+TEST(FoundByFuzzing, ASumOfRepeatedTerms) {
+  const std::vector<uint8_t> bytes = {28,  130, 47,  175, 190, 233, 67,  133, 191, 61, 249, 62, 86,  63,  191,
+                                      61,  121, 63,  176, 63,  35,  190, 252, 62,  71, 190, 1,  190, 217, 61,
+                                      255, 189, 224, 61,  122, 63,  189, 62,  192, 98, 63,  63, 31};
+  SerialExecutor executor;
+  Trial trial(bytes, executor);
+  EXPECT_NO_THROW(fuzz_mla_project_values(trial));
+  EXPECT_TRUE(trial.accepted());
+}
+
 }  // namespace
 }  // namespace attnkit::fuzz

@@ -67,7 +67,8 @@ inline Real max(Real a, Real b) {
   return {std::max(a.value, b.value), std::max(a.error, b.error)};
 }
 
-// A float32 sum, in any order.
+// A float32 sum, in any order. Unrelated roundings partly cancel, and grow as the root of their number. Those of a term
+// that repeats, as with broadcast inputs, all fall the same way, and each counts in full.
 class Sum {
  public:
   void add(Real term) {
@@ -75,13 +76,19 @@ class Sum {
     total_.error += term.error;
     magnitude_ += term.size();
     ++terms_;
+    repeats_ += term.value != 0 && term.value == last_;
+    last_ = term.value;
   }
-  Real total() const { return {total_.value, total_.error + kStep * (2 + std::sqrt(terms_)) * magnitude_}; }
+  Real total() const {
+    return {total_.value, total_.error + kStep * (2 + std::sqrt(terms_) + repeats_ / 2.) * magnitude_};
+  }
 
  private:
   Real total_;
   double magnitude_ = 0;
+  double last_ = 0;
   int terms_ = 0;
+  int repeats_ = 0;
 };
 
 inline Real dot(std::span<const Real> a, std::span<const Real> b) {
