@@ -28,6 +28,9 @@
 #define ATTNKIT_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+// After the parameters of a lambda whose captures must stay in registers. gnu::flatten does not always reach it.
+#define ATTNKIT_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 // ---- Lanes

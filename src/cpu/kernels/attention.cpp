@@ -52,9 +52,8 @@ class Worker {
   }
 
   // Where a narrow block's keys and values are one run each, it reads every line once and in order. Prefetches then
-  // need to lead by only as much as its heads take in a turn, and that fits the first-level cache.
+  // need to lead by only as much as its heads take in a turn.
   void plan_sweep() {
-    constexpr int kTurnBytes = 16 << 10;
     const Stream& stream = problem_.streams[0];
     sweep_keys_ = narrow::kTile;
     lead_ = kWholeTile;
@@ -65,7 +64,7 @@ class Worker {
     const int row_bytes = max_of(problem_.key_width, problem_.value_width) * stream.values.element_size;
     const bool apart = heads_lie_apart(stream.values);
     const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
-    const int groups = kTurnBytes / key_bytes / narrow::kKeyGroup;
+    const int groups = narrow::kTurnBytes / key_bytes / narrow::kKeyGroup;
     if (!apart) sweep_keys_ = clamp_to(groups * narrow::kKeyGroup, narrow::kKeyGroup, narrow::kTile);
     lead_ = int64_t{sweep_keys_} * key_bytes;
   }
@@ -170,7 +169,7 @@ class Worker {
       narrow::score(run.operands, score_step(tile, run, heads, slice, scores(slice)), sweep, prefetches);
     });
     for (int slice = 0; slice < block_.slices; ++slice) {
-      for (int i = 0; i < 4; ++i) prefetches.issue<4, Level::kFirst>();  // memory need not rest meanwhile
+      for (int i = 0; i < 4; ++i) prefetches.issue<4, narrow::kLeadLevel>();  // memory need not rest meanwhile
       softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice));
     }
     for_each_sweep(

@@ -1,6 +1,6 @@
 // Products for slices of four rows, as in GQA decode. Memory limits them, so they convert codes in registers as they
 // come from the cache. The lanes hold channels. They take all the KV heads of a block in one sweep, a few keys at a
-// time, so that they follow the order of memory and each line is still in the first-level cache after its prefetch.
+// time, so that they follow the order of memory and each line is still near at hand after its prefetch.
 #pragma once
 
 #include "cpu/kernels/attention/products.h"
@@ -21,8 +21,23 @@ ATTNKIT_INLINE Floats spread(const float* per_key) {
   return shuffle<key_of_lane>(keys, keys);
 }
 
-// As many lines as a turn of a loop consumes.
-constexpr int lines_in(int bytes) { return ceil_div(bytes, int{kCacheLine}); }
+// The bytes that all heads take in a turn, by which prefetches also lead, and the cache that they fill. Skylake has
+// too few miss buffers to refill its small first-level cache while memory occupies them, so it takes longer turns.
+constexpr int kTurnBytes = kThisSet == KernelSet::kAvx512 ? 64 << 10 : 16 << 10;
+constexpr Level kLeadLevel = kThisSet == KernelSet::kAvx512 ? Level::kSecond : Level::kFirst;
+
+// Asks for as much memory as the loops read. Two slices of one head read the same memory, so each then asks at every
+// other turn, and memory does not rest while the second works.
+struct Pace {
+  Prefetches prefetches;
+  uint32_t turns;  // a bit for each that asks, in rotation
+
+  template <int kBytes>
+  ATTNKIT_INLINE void keep() {
+    turns = turns << 1 | turns >> 31;
+    if (turns & 1) prefetches.issue<ceil_div(kBytes, int{kCacheLine}), kLeadLevel>();
+  }
+};
 
 // The slices that a step covers. The step's pointers are those of the first.
 struct Sweep {
@@ -36,18 +51,18 @@ struct Sweep {
 constexpr int kKeyGroup = 8;
 constexpr int kScorePitch = kTile * kRows;
 
-// Calls visit(keys, head, slice, fetches, prefetches). Only a head's first slice meets new memory, so only it fetches.
+// Calls visit(keys, head, slice, pace).
 template <class Visit>
 ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pending, Visit visit) {
-  Prefetches prefetches = pending;
+  Pace pace{pending, sweep.slices_per_head == 1 ? 0xFFFFFFFF : 0xAAAAAAAA};
   const auto [heads, slices_per_head, step, query_pitch, rows] = sweep;
   for (int first = 0; first < count; first += step) {
     const Range keys{first, min_of(first + step, count)};
     for (int head = 0; head < heads; ++head) {
-      for (int i = 0; i < slices_per_head; ++i) visit(keys, head, head * slices_per_head + i, i == 0, prefetches);
+      for (int i = 0; i < slices_per_head; ++i) visit(keys, head, head * slices_per_head + i, pace);
     }
   }
-  pending = prefetches;
+  pending = pace.prefetches;
 }
 
 // Calls visit.template operator()<rows>() with the rows of a slice to compute. With short vectors, the arithmetic for
@@ -69,7 +84,7 @@ template <class Reader, Operands kOperands, int kUsed>
   const Codes& keys = step.keys;
   const int64_t twins = keys.twins();
   const bool by_key = Reader::kScales == Scales::kPerKey && !keys.unit;
-  const auto visit = [&](Range range, int64_t head, int64_t slice, bool fetches, Prefetches& prefetches) {
+  const auto visit = [&](Range range, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(keys, head);
     const float* first_query = step.queries + slice * sweep.query_pitch;
     const float* row_scales = step.row_scales + slice * kLanes;
@@ -80,7 +95,7 @@ template <class Reader, Operands kOperands, int kUsed>
       for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
       SumsOf<kOperands> sums[kKeys * kRows] = {};
       const float* queries = first_query;
-      const auto add_twin = [&](int64_t twin) {
+      const auto add_twin = [&](int64_t twin) ATTNKIT_INLINE_LAMBDA {
         const Place place = Reader::place(codes, twin, 0);
         Twin channels[kKeys];
         ATTNKIT_UNROLL
@@ -98,12 +113,12 @@ template <class Reader, Operands kOperands, int kUsed>
       };
       int64_t twin = 0;
       for (; kTwins > 1 && twin + kTwins <= twins; twin += kTwins) {
-        if (fetches) prefetches.issue<lines_in(kTwins * kKeys * Reader::kTwinBytes), Level::kFirst>();
+        pace.keep<kTwins * kKeys * Reader::kTwinBytes>();
         ATTNKIT_UNROLL
         for (int i = 0; i < kTwins; ++i) add_twin(twin + i);
       }
       for (; twin < twins; ++twin) {
-        if (fetches) prefetches.issue<lines_in(kKeys * Reader::kTwinBytes), Level::kFirst>();
+        pace.keep<kKeys * Reader::kTwinBytes>();
         add_twin(twin);
       }
       ATTNKIT_UNROLL
@@ -127,8 +142,7 @@ inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, 
 // Adds some keys to the sums of kTwins twins of a slice.
 template <class Reader, int kTwins, int kUsed>
 ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, Range keys, int64_t first_twin,
-                                const float* weights, Floats (&sums)[kUsed][2 * kTwins], bool fetches,
-                                Prefetches& prefetches) {
+                                const float* weights, Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
   constexpr int kKeys = clamp_to(4 * int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
   Place places[kTwins];
   ATTNKIT_UNROLL
@@ -137,7 +151,7 @@ ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows,
   rows += keys.begin;
   weights += keys.begin * kRows;
   do {
-    if (fetches) prefetches.issue<lines_in(kKeys * kTwins * Reader::kTwinBytes), Level::kFirst>();
+    pace.keep<kKeys * kTwins * Reader::kTwinBytes>();
     ATTNKIT_UNROLL
     for (int key = 0; key < kKeys; ++key, ++rows, weights += kRows) {
       Twin channels[kTwins];
@@ -174,10 +188,10 @@ template <class Reader, int kUsed>
 
   const int64_t twins = values.twins();
   const int count = step.count;
-  const auto visit = [&](Range keys, int64_t head, int64_t slice, bool fetches, Prefetches& prefetches) {
+  const auto visit = [&](Range keys, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(values, head);
     const char* const* rows = values.rows;
-    const auto panel = [&]<int kTwins>(int64_t twin) {
+    const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
       constexpr int kVectors = 2 * kTwins;
       float* own = held + (slice * twins + twin) * kUsed * kTwin;
       Floats sums[kUsed][kVectors];
@@ -185,7 +199,7 @@ template <class Reader, int kUsed>
       for (int i = 0; i < kUsed * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
       }
-      weigh_panel<Reader, kTwins>(codes, rows, keys, twin, weights + slice * kScorePitch, sums, fetches, prefetches);
+      weigh_panel<Reader, kTwins>(codes, rows, keys, twin, weights + slice * kScorePitch, sums, pace);
       if (keys.end < count) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);

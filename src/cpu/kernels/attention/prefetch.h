@@ -68,7 +68,8 @@ class SpanQueue {
       const RowPart& stored = part_of(stream, part);
       if (stored.width == 0 || !scales_by_slot(stored)) continue;
       const int64_t size = stored.scales.dtype == DType::kUInt8 ? 1 : 4;
-      add_rows(stored.scales, tile, heads, 1, ceil_div(stored.width, 1 << stored.group_shift) * size);
+      add_rows(stored.scales, tile.scale_rows[part], tile, heads, 1,
+               ceil_div(stored.width, 1 << stored.group_shift) * size);
     }
     due_ = count_;
     for (int part = 0; tile.count > 0 && part < kParts; ++part) {
@@ -77,12 +78,12 @@ class SpanQueue {
       const int strip = min_of(stored.width, 1 << stored.strip_shift);
       const int together = heads_lie_apart(stored) ? 1 : heads.size();
       for (int head = heads.begin; head < heads.end; head += together) {
-        add_rows(stored.codes, tile, {head, head + together}, stored.width / strip,
+        add_rows(stored.codes, tile.rows[part], tile, {head, head + together}, stored.width / strip,
                  int64_t{strip} * stored.element_size);
       }
     }
     // Scattered rows each miss the TLB. Asked for together, their translations overlap.
-    for (int i = due_; stream.indices && i < count_; ++i) prefetch(spans_[i].begin);
+    for (int i = due_; tile.is_scattered() && i < count_; ++i) prefetch(spans_[i].begin);
     make_due(lead);
     return {spans_, spans_ + due_};
   }
@@ -113,12 +114,15 @@ class SpanQueue {
     return {at - bits_as<uint64_t>(at) % kCacheLine, at + bytes};
   }
 
-  void add_rows(const View& stored, const Tile& tile, Range heads, int strips, int64_t strip_bytes) {
+  // `rows` has each key's address in KV head 0.
+  void add_rows(const View& stored, const char* const* rows, const Tile& tile, Range heads, int strips,
+                int64_t strip_bytes) {
     const View view = stored;
+    const int64_t head_offset = heads.begin * view.stride[2];
     int count = count_;
-    for (int stretch = 0; stretch < tile.stretches; ++stretch) {
-      const int key = tile.stretch_starts[stretch];
-      Axis by_slot{tile.stretch_starts[stretch + 1] - key, view.stride[1]};
+    // Adds the stretches of `slots` slots that start at some adjacent keys.
+    const auto add_stretches = [&](Range keys, int slots) {
+      Axis by_slot{slots, view.stride[1]};
       Axis by_head{heads.size(), view.stride[2]};
       Axis by_strip{strips, view.stride[3]};
       int64_t bytes = strip_bytes;
@@ -126,14 +130,23 @@ class SpanQueue {
       by_slot.join(bytes);
       by_strip.join(bytes);
       by_head.join(bytes);
-      if (count + by_head.extent * by_strip.extent * by_slot.extent > kCapacity) break;
+      if (count + keys.size() * by_head.extent * by_strip.extent * by_slot.extent > kCapacity) return;
 
-      const char* origin = view.at(tile.slots[key].page, tile.slots[key].offset, heads.begin);
       for (int head = 0; head < by_head.extent; ++head) {
         for (int strip = 0; strip < by_strip.extent; ++strip) {
-          const char* at = origin + head * by_head.stride + strip * by_strip.stride;
-          for (int slot = 0; slot < by_slot.extent; ++slot, at += by_slot.stride) spans_[count++] = span_at(at, bytes);
+          int64_t offset = head_offset + head * by_head.stride + strip * by_strip.stride;
+          for (int slot = 0; slot < by_slot.extent; ++slot, offset += by_slot.stride) {
+            for (int key = keys.begin; key < keys.end; ++key) spans_[count++] = span_at(rows[key] + offset, bytes);
+          }
         }
+      }
+    };
+    if (tile.is_scattered()) {
+      add_stretches({0, tile.count}, 1);
+    } else {
+      for (int stretch = 0; stretch < tile.stretches; ++stretch) {
+        const int key = tile.stretch_starts[stretch];
+        add_stretches({key, key + 1}, tile.stretch_starts[stretch + 1] - key);
       }
     }
     count_ = count;

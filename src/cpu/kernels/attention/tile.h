@@ -27,7 +27,8 @@ ATTNKIT_INLINE bool scales_by_slot(const RowPart& part) {
 // Whether a KV head's rows lie together, as in BNSD and NZ, rather than a slot's heads.
 ATTNKIT_INLINE bool heads_lie_apart(const RowPart& part) {
   const auto distance = [&](int axis) { return max_of(part.codes.stride[axis], -part.codes.stride[axis]); };
-  return distance(2) == 0 || distance(2) > distance(1);
+  const int slot_axis = distance(1) == 0 ? 0 : 1;  // pages of one slot have no stride within them
+  return distance(2) == 0 || distance(2) > distance(slot_axis);
 }
 
 constexpr int kAddresses = kVectorBytes / 8;
@@ -64,6 +65,8 @@ struct Tile {
   int stretches = 0;
   int stretch_starts[kMaxTile + 1];
 
+  // As with index lists, and pages of one slot.
+  ATTNKIT_INLINE bool is_scattered() const { return stretches == count; }
   ATTNKIT_INLINE int padded_count() const { return round_up(count, kKeyGroups); }
 
   void take_positions(const Stream& from, const KeySpan& span) {
@@ -106,10 +109,15 @@ struct Tile {
 
   void find_addresses(const View& stored, const char** to) const {
     const View view = stored;  // a copy cannot alias the stores, so it stays in registers
-    const Steps steps(view.stride[1]);
-    for (int i = 0, end = stretches; i < end; ++i) {
-      const int key = stretch_starts[i];
-      steps.write(to + key, view.at(slots[key].page, slots[key].offset), stretch_starts[i + 1] - key);
+    const auto address = [&](int key) { return view.at(slots[key].page, slots[key].offset); };
+    if (is_scattered()) {
+      for (int key = 0, end = count; key < end; ++key) to[key] = address(key);
+    } else {
+      const Steps steps(view.stride[1]);
+      for (int i = 0, end = stretches; i < end; ++i) {
+        const int key = stretch_starts[i];
+        steps.write(to + key, address(key), stretch_starts[i + 1] - key);
+      }
     }
     for (int key = count, end = padded_count(); key < end; ++key) to[key] = to[count - 1];
   }
