@@ -39,7 +39,7 @@ struct BlockRows {
 
   void set(const AttentionProblem& problem, const Block& block) {
     real_rows = block.rows;
-    is_narrow = block.rows <= min_of(2 * narrow::kRows, kLanes);
+    is_narrow = block.rows <= narrow::kMostSlices * narrow::kRows;
     stride = is_narrow ? narrow::kRows : wide::stride_for(block.rows);
     columns = max_of(stride, kLanes);
     slices_per_head = ceil_div(block.rows, stride);

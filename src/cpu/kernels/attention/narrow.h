@@ -10,6 +10,9 @@ namespace attnkit::cpu::ATTNKIT_ISA::narrow {
 constexpr int kRows = 4;
 constexpr int kTile = 64;
 
+// Of one KV head. Wide products pad their rows to whole vectors, and win once they fill them or multiply pairs.
+constexpr int kMostSlices = kLanes == 4 ? 1 : kHasPairDot ? 2 : 3;
+
 // A vector of scores holds all the rows of this many keys.
 constexpr int kKeysPerVector = kLanes / kRows;
 
@@ -26,8 +29,8 @@ ATTNKIT_INLINE Floats spread(const float* per_key) {
 constexpr int kTurnBytes = kThisSet == KernelSet::kAvx512 ? 64 << 10 : 16 << 10;
 constexpr Level kLeadLevel = kThisSet == KernelSet::kAvx512 ? Level::kSecond : Level::kFirst;
 
-// Asks for as much memory as the loops read. Two slices of one head read the same memory, so each then asks at every
-// other turn, and memory does not rest while the second works.
+// Asks for as much memory as the loops read. The slices of one head read the same memory, so each asks at only some of
+// its turns, and memory does not rest while the later ones work.
 struct Pace {
   Prefetches prefetches;
   uint32_t turns;  // a bit for each that asks, in rotation
@@ -54,7 +57,8 @@ constexpr int kScorePitch = kTile * kRows;
 // Calls visit(keys, head, slice, pace).
 template <class Visit>
 ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pending, Visit visit) {
-  Pace pace{pending, sweep.slices_per_head == 1 ? 0xFFFFFFFF : 0xAAAAAAAA};
+  constexpr uint32_t kEveryNthBit[] = {0xFFFFFFFF, 0xAAAAAAAA, 0x92492492};
+  Pace pace{pending, kEveryNthBit[sweep.slices_per_head - 1]};
   const auto [heads, slices_per_head, step, query_pitch, rows] = sweep;
   for (int first = 0; first < count; first += step) {
     const Range keys{first, min_of(first + step, count)};
