@@ -44,7 +44,7 @@ class Prefetcher {
 
   ATTNKIT_INLINE void advance(int work) {
     for (due_ += work * rate_; due_ >= 1 << kFractionBits; due_ -= 1 << kFractionBits) {
-      prefetch<Level::kFirst>(start_ + at_);
+      prefetch(start_ + at_);  // two chunks and their tokens would overflow the first-level cache
       if ((at_ += kLineBytes) < bytes_) continue;
       at_ = 0;
       start_ += stride_;
@@ -117,9 +117,7 @@ template <DType kType, int kTokens>
     Sums sums[kTokens][kVectors] = {};
     const char* operands = job.operands;
     const int64_t end = int64_t{job.steps} * kStepBytes;
-    for (int64_t at = 0; at < end; at += kStepBytes) {
-      if (at % (kStepsPerPrefetch * kStepBytes) == 0)
-        prefetcher.advance(kStepsPerPrefetch * kTokens * kVectors * kLanes);
+    const auto add_step = [&](int64_t at) ATTNKIT_INLINE_LAMBDA {
       ATTNKIT_UNROLL
       for (int part = 0; part < Step::kParts; ++part, operands += 4) {
         Words weights[kVectors];
@@ -137,7 +135,14 @@ template <DType kType, int kTokens>
         // Or the compiler keeps the lanes for the second part, in registers that the sums need.
         if constexpr (Step::kParts > 1 && kTokens > 2) asm volatile("" ::: "memory");
       }
+    };
+    int64_t at = 0;
+    for (; at + kStepsPerPrefetch * kStepBytes <= end; at += kStepsPerPrefetch * kStepBytes) {
+      prefetcher.advance(kStepsPerPrefetch * kTokens * kVectors * kLanes);
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kStepsPerPrefetch; ++i) add_step(at + i * kStepBytes);
     }
+    for (; at < end; at += kStepBytes) add_step(at);
 
     uint32_t(*totals)[kPanelRows] = job.sums;
     const float* scales = job.scales;
@@ -147,7 +152,7 @@ template <DType kType, int kTokens>
       ATTNKIT_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         uint32_t* total = &totals[t][row + v * kLanes];
-        Sums sum = sums[t][v];
+        Sums sum = Step::finish(sums[t][v]);
         if constexpr (!Step::kInteger && !Step::kPairs) sum *= load(scales + row + v * kLanes);
         store_as(total, first_chunk ? sum : sum + load_as<Sums>(total));
       }

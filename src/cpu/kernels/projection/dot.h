@@ -24,7 +24,8 @@ struct Dot {
     // The bias adds its multiple of the token's codes to each sum.
     if constexpr (kParts == 1) return kInteger ? lanes ^ 0x01010101 * kByteDotBias : lanes;
     if constexpr (kPairs) return bits_as<Words>(part == 0 ? low_halves(lanes) : high_halves(lanes));
-    return bits_as<Words>(bits_as<Shorts>(part == 0 ? lanes << 8 : lanes) >> 8);
+    // Bytes go to the top of 16 bits, which takes one instruction less than extending their signs.
+    return part == 0 ? bits_as<Words>(bits_as<Shorts>(lanes) << 8) : lanes & 0xFF00FF00;
   }
 
   static ATTNKIT_INLINE Sums add(Words weight, Words token, Sums sums) {
@@ -35,6 +36,13 @@ struct Dot {
     } else {
       return add_product(bits_as<Floats>(weight), bits_as<Floats>(token), sums);
     }
+  }
+
+  // What a chunk's sums come to.
+  static ATTNKIT_INLINE Sums finish(Sums sums) {
+    static_assert(int64_t{kChunkSteps} * 4 * 128 * 128 * 256 <= INT32_MAX);
+    if constexpr (kInteger && kParts == 2) return sums >> 8;
+    return sums;
   }
 };
 

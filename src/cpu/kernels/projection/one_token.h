@@ -41,7 +41,8 @@ template <DType kType, int kTiles>
     ATTNKIT_UNROLL
     for (int i = 0; i < kTiles * kVectors; ++i) {
       uint32_t* total = totals + i * kLanes;
-      store_as(total, first == 0 ? sums[i] : sums[i] + load_as<typename Step::Sums>(total));
+      const auto sum = Step::finish(sums[i]);
+      store_as(total, first == 0 ? sum : sum + load_as<typename Step::Sums>(total));
     }
   }
 }
