@@ -167,6 +167,22 @@ def test_integer_sums_neither_saturate_nor_skip_float16(backend, storage):
 
 
 @emulated
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_long_integer_sums_of_the_largest_codes_do_not_overflow(backend, tokens):
+    width = 2048
+    weights = replace(
+        make_weights(Dims(width, 1, 0, 16, 16, 16, 16), "per-tensor", FP16),
+        kv_down=Projection(torch.full((32, width), -128, dtype=INT8), scale=torch.full((32,), 2.0**-14)),
+        hidden_scale=torch.tensor([1.0]),
+        hidden_offset=None,
+    )
+    hidden = torch.full((tokens, width), -128.0, dtype=FP16, device=backend.device)
+    cache, slots = to_device((poisoned((1, tokens, 1, 32), FP16), torch.arange(tokens)), backend.device)
+    weights = stored_as(weights, "packed", backend.device)
+    attnkit.mla_preprocess(hidden, weights, None, None, cache, slots, context=backend.context())
+    assert (cache[0, :, 0, 16:] == width).all()
+
+
 @pytest.mark.parametrize("epsilon", [0, 1e-6])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_of_zeros_gives_zeros(backend, kind, epsilon):
@@ -284,7 +300,7 @@ def test_bits_depend_on_neither_batch_nor_threads_nor_packing(backend, kind):
         pytest.skip("on CUDA, the batch size picks the tiles and the splits")
     case = layer(SMALL, 100, kind)
     alone = case.run(backend, tokens=slice(1), threads=1)
-    for tokens, threads, storage in [(1, 1, "packed"), (2, 2, "packed"), (8, 7, "nz"), (100, 2, "packed")]:
+    for tokens, threads, storage in [(1, 1, "packed"), (8, 7, "nz"), *((n, 2, "packed") for n in (2, 6, 20, 100))]:
         for one, many in zip(alone, case.run(backend, storage, slice(tokens), threads=threads), strict=True):
             assert torch.equal(bits(one), bits(many[:1]))
 

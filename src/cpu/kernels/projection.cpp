@@ -161,8 +161,12 @@ template <DType kType, int kTokens>
   shared_prefetcher = prefetcher;
 }
 
-// Types that must be widened are read in place only for so few tokens that widening them once gains nothing.
-constexpr int kMostTokensForNarrowTiles = 2;
+// Tiles of lanes narrower than 32 bits are widened again for each group of tokens, or once into a buffer if that is
+// less work.
+ATTNKIT_INLINE bool reads_in_place(const Matrix& matrix, int tokens) {
+  if (matrix.dtype == DType::kFloat8E4M3) return matrix.tiled && tokens <= kTileTokens;
+  return matrix.tiled && (matrix.dtype != DType::kFloat16 || tokens <= 4 * kTileTokens);
+}
 
 template <DType kType, int kTokens>
 void multiply_up_to(int tokens, const TileJob& job, Prefetcher& prefetcher) {
@@ -176,10 +180,7 @@ void multiply_chunk(TileJob job, int tokens, Prefetcher& prefetcher) {
   const int groups = ceil_div(tokens, kTileTokens);
   for (int group = 0; group < groups; ++group) {
     const int count = tokens / groups + (group < tokens % groups ? 1 : 0);
-    with_type(job.tiles.dtype, [&]<DType kType>() {
-      multiply_up_to<kType, Dot<kType>::kLaneBytes == 4 ? kTileTokens : kMostTokensForNarrowTiles>(count, job,
-                                                                                                   prefetcher);
-    });
+    with_type(job.tiles.dtype, [&]<DType kType>() { multiply_up_to<kType, kTileTokens>(count, job, prefetcher); });
     job.operands += count * job.operand_pitch;
     job.sums += count;
   }
@@ -388,7 +389,7 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
   const int step_bytes = 4 * with_type(matrix.dtype, []<DType kType>() { return Dot<kType>::kParts; });
   static_assert((1 << kScaleBlockShift) % kChunkSteps == 0, "a float8 chunk has one scale for each row");
   const int chunk_columns = kChunkSteps * group;
-  const bool in_place = matrix.tiled && (group * size_of(matrix.dtype) == 4 || tokens <= kMostTokensForNarrowTiles);
+  const bool in_place = reads_in_place(matrix, tokens);
   const auto chunk_at = [&](int row, int column) {
     return Chunk{row, min_of(kPanelRows, row_end - row), column, min_of(chunk_columns, matrix.columns - column)};
   };
