@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,6 +115,35 @@ def test_describe_names_the_kernel_set_and_the_default_is_the_best(backend, best
     device = next(d for d in attnkit.devices() if best_backend.kernel_set in d.kernel_sets)
     default = attnkit.describe(attnkit.mla_attention, **arguments | {"context": None})
     assert default.kernel.startswith(f"{device.kernel_sets[0]}/")
+
+
+def cpu_sets_under(cap):
+    source = f"""
+        import os
+        os.environ["ATTNKIT_CPU_ISA"] = {cap!r}
+        import attnkit
+        try:
+            print(*attnkit.devices()[0].kernel_sets)
+        except attnkit.ArgumentError as error:
+            print(error)
+    """
+    return run_python(source).split()
+
+
+def test_the_environment_names_the_default_cpu_set_and_hides_later_ones():
+    everything = cpu_sets_under("")
+    for cap in everything:
+        usable = cpu_sets_under(cap)
+        assert usable[0] == cap
+        assert cap != "avx2" or usable == ["avx2", "portable"]
+    assert '"avx3",' in cpu_sets_under("avx3")
+
+
+def test_only_intel_widens_bfloat16_in_preference_to_its_dot_product():
+    sets = cpu_sets_under("")
+    if "avx512_bf16" not in sets:
+        pytest.skip("this processor has no AVX512-BF16")
+    assert sets[0] == ("avx512_vnni" if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else "avx512_bf16")
 
 
 @pytest.mark.emulated

@@ -43,6 +43,15 @@ bool processor_has(KernelSet set) {
   }
 }
 
+// Intel's bfloat16 dot product is slower than widening its operands and multiplying those.
+bool has_slow_pair_dot() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
 // The sets that calls may use, best first. The environment is read once.
 class UsableSets {
  public:
@@ -57,7 +66,8 @@ class UsableSets {
  private:
   explicit UsableSets(const char* operator_name) {
     const char* cap = std::getenv(kCapVariable);  // NOLINT(concurrency-mt-unsafe)
-    const auto* highest = cap && *cap ? std::ranges::find(kSetNames, cap) : &kSetNames.back();
+    const bool capped = cap && *cap;
+    const auto* highest = capped ? std::ranges::find(kSetNames, cap) : &kSetNames.back();
     if (highest == kSetNames.end()) {
       std::string problem = std::string("is \"") + cap + "\", expected one of";
       for (const std::string_view name : kSetNames) problem.append(" ").append(name);
@@ -66,6 +76,7 @@ class UsableSets {
     for (auto index = highest - kSetNames.begin(); index >= 0; --index) {
       if (const auto set = static_cast<KernelSet>(index); processor_has(set)) sets_.at(count_++) = set;
     }
+    if (!capped && sets_[0] == KernelSet::kAvx512Bf16 && has_slow_pair_dot()) std::swap(sets_[0], sets_[1]);
   }
 
   std::array<KernelSet, kSetNames.size()> sets_{};

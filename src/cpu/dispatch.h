@@ -16,7 +16,7 @@
 
 namespace attnkit::cpu {
 
-// On each processor family, a later set is better than an earlier one.
+// On each processor family, a later set has all the instructions of the earlier ones.
 enum class KernelSet : uint8_t { kPortable, kNeon, kNeonBf16, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
 constexpr std::array<std::string_view, 7> kSetNames = {"portable", "neon",        "neon_bf16",  "avx2",
                                                        "avx512",   "avx512_vnni", "avx512_bf16"};
