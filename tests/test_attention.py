@@ -16,6 +16,7 @@ WIDTHS = {
     "192_128": {"width": 192, "value_width": 128},
     "256": {"width": 256},
 }
+ODD_WIDTHS = (1, 1), (7, 3), (17, 65), (40, 72), (80, 80), (96, 96), (100, 127), (136, 200), (320, 264), (576, 576)
 TYPES = {"bf16": BF16, "fp16": FP16, "fp32": FP32}
 LATENTS = {
     "512": {"width": 512},
@@ -44,15 +45,19 @@ def gqa_shapes():
     yield "many-requests", Gqa([1 + 37 * i % 150 for i in range(300)], heads=16, kv_heads=4, sample=100)
     yield "many-row-blocks", Gqa([1100] * 2, [1100, 1001], heads=32, kv_heads=8, causal=True, sample=50)
     yield "long-window", Gqa([2000], [1500], heads=4, kv_heads=1, width=128, window=(255, 0), sample=70)
-    for rows in (2, 3, 5, 8, 9, 16, 17, 33, 64, 65, 129):
+    for rows in (2, 3, 5, 8, 9, 12, 13, 16, 17, 33, 64, 65, 129):
         yield f"{rows}-rows", Gqa([140, 131], [rows] * 2, heads=2, width=128, form="batched", causal=True)
+    for layout in Layout.BSND, Layout.BNSD, Layout.NZ:
+        for group in (4, 7, 12):
+            slots = {"heads": 5 * group, "kv_heads": 5, "width": 128, "page_size": 1, "cache": {"layout": layout}}
+            yield f"pages-of-1-{layout.name}-groups-of-{group}", Gqa([301, 1], **slots)
     # Many rows to a KV head, of which neighbours see different keys.
     tall = partial(Gqa, [700, 257], [300, 257], heads=2, kv_heads=2, width=128, causal=True, sample=80)
     yield "tall-window", tall(window=(40, 0))
     yield "tall-small-pages", tall(page_size=5)
     yield "tall-int8", tall(cache={"dtype": INT8, "scale": "token"}, window=(200, 0))
     yield "tall-scattered-positions", tall(q_positions=uniform(-3, 700, "tokens", dtype=torch.int32), window=(9, 0))
-    for width, value_width in ((1, 1), (7, 3), (40, 72), (80, 80), (96, 96), (136, 200), (320, 264), (576, 576)):
+    for width, value_width in ODD_WIDTHS:
         widths = {"width": width, "value_width": value_width, "causal": True, "emulated": width in (7, 576)}
         yield f"widths-{width}_{value_width}", Gqa([45, 70], [1, 7], kv_heads=1, **widths)
 
@@ -88,6 +93,7 @@ def mla_shapes():
     yield "int8-nz-128-heads", Mla([200, 33], heads=128, dtype=FP16, **scaled)
     yield "other-widths", Mla([100, 33], width=288, value_width=256, heads=40)
     yield "narrow", Mla([100, 33], width=50, value_width=21, heads=6, kv_heads=2, scale=0.2, emulated=True)
+    yield "values-within-a-vector", Mla([100, 33], width=72, value_width=3, heads=6, scale=0.2)
     yield "whole-row-is-the-value", Mla([100, 33], value_width=576)
     draft = {"mask": uniform(-1, 3, "tokens", "keys", dtype=torch.bool), "sinks": SINKS, "softcap": 5.0}
     yield "modifiers", Mla([100, 33], [4, 3], heads=32, **draft)

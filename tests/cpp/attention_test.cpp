@@ -77,7 +77,7 @@ ATTNKIT_ON_EVERY_KERNEL_SET(Attention);
 TEST_P(Attention, PagedMatchesTheReference) {
   for (const DType type : kFloatTypes) {
     for (const auto& [tokens, heads, kv_heads, key_width, value_width] :
-         {std::array{1, 8, 2, 128, 128}, {1, 3, 3, 37, 5}, {11, 3, 1, 72, 43}}) {
+         {std::array{1, 8, 2, 128, 128}, {1, 3, 3, 37, 5}, {1, 24, 2, 100, 40}, {11, 3, 1, 72, 43}}) {
       SCOPED_TRACE(testing::Message() << name_of(type) << ", key width " << key_width);
       const PagedCall call(type, tokens, heads, kv_heads, key_width, value_width);
       EXPECT_TRUE(call.run(context()).kernel.starts_with(GetParam() + "/"));

@@ -52,6 +52,15 @@ ATTNKIT_INLINE Vector shuffle(Vector a, Vector b) {
   (LaneSequence{});
 }
 
+// Lane i of the result is lane sources[i] % kLanes of x.
+ATTNKIT_INLINE Floats permute(Floats x, Ints sources) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, sources);
+#else
+  return __builtin_shuffle(x, sources);
+#endif
+}
+
 namespace lanes {
 template <int kBit>
 constexpr int across(int i) {

@@ -230,16 +230,38 @@ class Loader {
     }
   }
 
+  // Plain, adjacent channels. The last vector is loaded so that it ends with the run, where the row may end too, and
+  // its lanes are then moved down.
+  template <DType kType>
+  void widen(const Tile& tile, const Run& run, int64_t offset) {
+    const int whole = (run.width - 1) / kLanes * kLanes;
+    const Ints sources = lane_indices() + (whole + kLanes - run.width);
+    const int64_t last = int64_t{run.width - kLanes} * kSizeOf<kType>;
+    const char* const* rows = tile.rows[run.part];
+    for (int key = 0, end = tile.padded_count(); key < end; ++key) {
+      const char* row = rows[key] + offset;
+      for (int64_t c = 0; c < whole; c += kLanes) store(decoded_[key] + c, load<kType>(row + c * kSizeOf<kType>));
+      store(decoded_[key] + whole, sources < kLanes ? permute(load<kType>(row + last), sources) : Floats{});
+    }
+  }
+
   const Codes& decode(const Tile& tile, const Run& run, int head) {
     const Stream& stream = problem_.streams[tile.stream];
     const RowPart& part = part_of(stream, run.part);
     const int within = min_of(run.width, part.width - run.part_first);
     codes_.vectors = ceil_div(run.width, kLanes);
-    for (int key = 0; key < tile.padded_count(); ++key) {
-      float* row = decoded_[key];
-      store(row + (codes_.vectors - 1) * kLanes, Floats{});
-      decode_part(part, tile.slots[key], head, run.part_first, within, row);
-      if (within < run.width) decode_part(stream.keys.rope, tile.slots[key], head, 0, run.width - within, row + within);
+    const bool plain = within == run.width && part.scaling == Scaling::kNone && part.contiguous();
+    if (plain && run.part_first + run.width >= kLanes) {
+      const int64_t offset = head * part.codes.stride[2] + part.channel_offset(run.part_first);
+      with_type(part.codes.dtype, [&]<DType kType>() { widen<kType>(tile, run, offset); });
+    } else {
+      for (int key = 0; key < tile.padded_count(); ++key) {
+        const Slot slot = tile.slots[key];
+        float* row = decoded_[key];
+        store(row + (codes_.vectors - 1) * kLanes, Floats{});
+        decode_part(part, slot, head, run.part_first, within, row);
+        if (within < run.width) decode_part(stream.keys.rope, slot, head, 0, run.width - within, row + within);
+      }
     }
     codes_.rows = decoded_rows_;
     codes_.head_offset = 0;

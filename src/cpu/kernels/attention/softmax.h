@@ -55,7 +55,9 @@ class Partial {
       if (block.is_padding[index]) continue;
       const QueryRow row = block.rows[index];
       const SoftmaxTotal total{references()[index], totals()[index]};
-      const float factor = problem.finish(row, total, total.reference);
+      // A constant false lets the compiler drop the logarithm.
+      const float factor = problem.lse || problem.max_scores ? problem.finish(row, total, total.reference)
+                                                             : problem.finish(row, total, total.reference, false);
       for (int run = 0; run < runs_; ++run) {
         for (int c = 0; c < kRunWidth; c += kLanes) {
           store(result + run * kRunWidth + c, total.sum == 0 ? Floats{} : load(values(run, index) + c) * factor);
