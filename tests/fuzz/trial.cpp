@@ -33,7 +33,8 @@ constexpr Operator kOperators[] = {
 std::span<const Operator> operators() { return kOperators; }
 
 Trial::Trial(std::span<const uint8_t> bytes, Executor& executor, Mistakes mistakes) : Draw(bytes, mistakes) {
-  static const std::vector<std::string> kSets = devices().front().kernel_sets;
+  // Not static: this file is not instrumented, so ThreadSanitizer would miss the guard and report a race.
+  thread_local const std::vector<std::string> kSets = devices().front().kernel_sets;
   Memory::get().clear();
   context_.kernel_set = kSets[below(static_cast<int>(kSets.size()))];
   context_.executor = &executor;
