@@ -49,7 +49,7 @@ def test_weights_of_every_type_and_layout(backend, kind, dtype, storage):
     layer(SMALL, 7, kind, dtype).check(backend, storage)
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 33, 64, 65, 128, 129, 401])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 6, 33, 64, 65, 128, 129, 401])
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_token_counts(backend, kind, dtype, tokens):
@@ -303,6 +303,23 @@ def test_bits_depend_on_neither_batch_nor_threads_nor_packing(backend, kind):
     for tokens, threads, storage in [(1, 1, "packed"), (8, 7, "nz"), *((n, 2, "packed") for n in (2, 6, 20, 100))]:
         for one, many in zip(alone, case.run(backend, storage, slice(tokens), threads=threads), strict=True):
             assert torch.equal(bits(one), bits(many[:1]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "magnitude"), [(BF16, 1), (FP16, 1), (FP32, 1), (FP32, 2.0**-130)], ids=["bf16", "fp16", "fp32", "tiny"]
+)
+@pytest.mark.parametrize("storage", ["plain", "packed"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_small_batch_has_the_bits_of_a_large_one(backend, kind, storage, dtype, magnitude):
+    """Every count up to six has a kernel of its own. Tiny sums show a scale that one of them applies elsewhere."""
+    if backend.is_cuda:
+        pytest.skip("on CUDA, the batch size picks the tiles and the splits")
+    case = Layer(SMALL, 30, kind, dtype)
+    case.hidden *= magnitude
+    large = case.run(backend, "gaps")
+    for tokens in range(1, 8):
+        for many, few in zip(large, case.run(backend, storage, slice(tokens)), strict=True):
+            assert torch.equal(bits(few), bits(many[:tokens]))
 
 
 @emulated

@@ -236,6 +236,13 @@ ATTNKIT_INLINE Vector in_register(Vector x) {
   return x;
 }
 
+// Keeps the compiler from taking an address apart, and then spending a register and an addition on each piece.
+template <class T>
+ATTNKIT_INLINE T* opaque(T* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
 // Keeps a sum's steps in the order written. Left alone, GCC regroups them, and then runs out of registers.
 template <class Vector>
 ATTNKIT_INLINE Vector pinned(Vector x) {

@@ -1,9 +1,9 @@
 // A matrix's rows lie along the vector lanes and a token's columns are broadcast, so no sum crosses lanes.
-// Tiled weights are read where they lie. Any other layout is first turned into tiles, a
-// chunk at a time, in the first-level cache. Meanwhile the next chunk is prefetched at an even pace.
+// Tiled weights are read where they lie. Any other layout is first turned into tiles, a chunk at a time, in the
+// first-level cache. Meanwhile the next chunk is prefetched at an even pace. streamed.h takes the smallest batches.
 #include "cpu/kernels/projection.h"
 
-#include "cpu/kernels/projection/one_token.h"
+#include "cpu/kernels/projection/streamed.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
@@ -123,8 +123,7 @@ template <DType kType, int kTokens>
         Words weights[kVectors];
         ATTNKIT_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          const int lane = v * kLanes;
-          weights[v] = Step::weights(tiles[lane / kTileRows] + at + lane % kTileRows * Step::kLaneBytes, part);
+          weights[v] = Step::weights(tiles[v / kTileVectors] + at, v % kTileVectors, part);
         }
         ATTNKIT_UNROLL
         for (int t = 0; t < kTokens; ++t) {
@@ -132,8 +131,7 @@ template <DType kType, int kTokens>
           ATTNKIT_UNROLL
           for (int v = 0; v < kVectors; ++v) sums[t][v] = pinned(Step::add(weights[v], token, sums[t][v]));
         }
-        // Or the compiler keeps the lanes for the second part, in registers that the sums need.
-        if constexpr (Step::kParts > 1 && kTokens > 2) asm volatile("" ::: "memory");
+        if constexpr (Step::kParts > 1 && kTokens > 2) forget_loads();
       }
     };
     int64_t at = 0;
@@ -161,26 +159,22 @@ template <DType kType, int kTokens>
   shared_prefetcher = prefetcher;
 }
 
-// Tiles of lanes narrower than 32 bits are widened again for each group of tokens, or once into a buffer if that is
-// less work.
+// Float16 tiles are widened again for each group of tokens, or once into a buffer if that is less work. For float8 it
+// always is.
 ATTNKIT_INLINE bool reads_in_place(const Matrix& matrix, int tokens) {
-  if (matrix.dtype == DType::kFloat8E4M3) return matrix.tiled && tokens <= kTileTokens;
-  return matrix.tiled && (matrix.dtype != DType::kFloat16 || tokens <= 4 * kTileTokens);
-}
-
-template <DType kType, int kTokens>
-void multiply_up_to(int tokens, const TileJob& job, Prefetcher& prefetcher) {
-  if constexpr (kTokens > 1) {
-    if (tokens < kTokens) return multiply_up_to<kType, kTokens - 1>(tokens, job, prefetcher);
-  }
-  multiply_tokens<kType, kTokens>(job, prefetcher);
+  return matrix.tiled && matrix.dtype != DType::kFloat8E4M3 &&
+         (matrix.dtype != DType::kFloat16 || tokens <= 4 * kTileTokens);
 }
 
 void multiply_chunk(TileJob job, int tokens, Prefetcher& prefetcher) {
   const int groups = ceil_div(tokens, kTileTokens);
   for (int group = 0; group < groups; ++group) {
     const int count = tokens / groups + (group < tokens % groups ? 1 : 0);
-    with_type(job.tiles.dtype, [&]<DType kType>() { multiply_up_to<kType, kTileTokens>(count, job, prefetcher); });
+    with_type(job.tiles.dtype, [&]<DType kType>() {
+      if constexpr (kType != DType::kFloat8E4M3) {
+        with_tokens<kTileTokens>(count, [&]<int kTokens>() { multiply_tokens<kType, kTokens>(job, prefetcher); });
+      }
+    });
     job.operands += count * job.operand_pitch;
     job.sums += count;
   }
@@ -243,12 +237,13 @@ class Tiler {
       for (int tile = 0; tile < tiles; ++tile) {
         const char* low = starts[tile] + first;
         const char* high = starts[tile] + last;
+        ATTNKIT_UNROLL
         for (int lane = 0; lane < kTileRows; lane += kLanes) {
           uint32_t* lanes = to + tile * kTileWords + lane;
           if constexpr (kGroup > 1) {
             store_as(lanes, load_uint16(low + lane * kSize) | load_uint16(high + lane * kSize) << 16);
           } else {
-            store(lanes, load<kType>(low + lane * kSize));
+            store_as(lanes, Dot<kType>::weights(low, lane / kLanes, 0));
           }
         }
       }
@@ -267,7 +262,8 @@ class Tiler {
       if constexpr (kGroup > 1) {
         memcpy(to + c * kSize, run, size_t{kRun} * kSize);
       } else {
-        for (int i = 0; i < kRun; i += kLanes) store(line + c + i, load<kType>(run + i * kSize));
+        ATTNKIT_UNROLL
+        for (int v = 0; v < kRun / kLanes; ++v) store_as(line + c + v * kLanes, Dot<kType>::weights(run, v, 0));
       }
     }
     if (c < columns) memset(to + c * kStoredSize, 0, sizeof(uint32_t) * kChunkSteps - c * kStoredSize);
@@ -276,7 +272,7 @@ class Tiler {
       if constexpr (kGroup > 1) {
         memcpy(to + c * kSize, element, kSize);
       } else {
-        store_as(line + c, load_float(element, kType));
+        store_as(line + c, load_float(element, kType) / Dot<kType>::kUnit);
       }
     }
   }
@@ -387,7 +383,6 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
   const Matrix& matrix = linear.weight;
   const int group = tile_columns(matrix.dtype);
   const int step_bytes = 4 * with_type(matrix.dtype, []<DType kType>() { return Dot<kType>::kParts; });
-  static_assert((1 << kScaleBlockShift) % kChunkSteps == 0, "a float8 chunk has one scale for each row");
   const int chunk_columns = kChunkSteps * group;
   const bool in_place = reads_in_place(matrix, tokens);
   const auto chunk_at = [&](int row, int column) {
@@ -397,11 +392,14 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
   for (float& scale : scales) scale = 1;
 
   const int first_row = matrix.tiled ? row_begin / kTileRows * kTileRows : row_begin;
-  const bool streams_tiles = tokens == 1 && one_token::takes_tiles(matrix);
-  const bool streams_columns = tokens == 1 && one_token::takes_columns(matrix, row_end - row_begin);
+  const bool streams_panels = streamed::takes(matrix, row_end - row_begin, tokens);
+  const bool streams_columns = streamed::takes_columns(matrix, row_end - row_begin, tokens);
+  const auto column_sums = [&](int token) { return scratch.panel + token * streamed::kMostRows; };
   if (streams_columns) {
-    one_token::multiply_columns(matrix, head, row_begin, row_end - row_begin, operands.row(0), scratch.panel);
-  } else if (!streams_tiles) {
+    for (int t = 0; t < tokens; ++t) {
+      streamed::multiply_columns(matrix, head, row_begin, row_end - row_begin, operands.row(t), column_sums(t));
+    }
+  } else if (!streams_panels) {
     Prefetcher first(matrix, head, chunk_at(first_row, 0));
     first.spread_over(1);
     first.advance(1);
@@ -417,9 +415,7 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
         const char* to = results.data + t * results.token_stride + (row - row_begin) * results.row_stride;
         for (int r = 0; r < chunk.rows; r += kLineBytes / 2) prefetch(to + r * results.row_stride);
       }
-      if (matrix.dtype == DType::kFloat8E4M3 && column % (1 << kScaleBlockShift) == 0) {
-        for (int r = 0; r < chunk.rows; ++r) scales[r] = *linear.scale_at(row + r, column);
-      }
+      if (matrix.dtype == DType::kFloat8E4M3) update_scales(linear, row, chunk.rows, column, scales);
       const auto make_tiles = [&]<DType kType>() { return Tiler<kType>::run(matrix, head, chunk, scratch, next); };
       const Tiles tiles = in_place ? Tiles{matrix.at(head, row, column), matrix.row.outer, matrix.dtype}
                                    : with_type(matrix.dtype, make_tiles);
@@ -430,10 +426,12 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const O
   };
   for (int row = first_row; row < row_end; row += kPanelRows) {
     const int rows = min_of(kPanelRows, row_end - row);
-    if (streams_tiles) {
-      one_token::multiply_tiles(matrix, head, row, rows, operands.row(0), scratch.sums[0]);
+    if (streams_panels) {
+      streamed::multiply_panel({linear, head, row, operands, scratch.sums[0]}, rows, tokens);
     } else if (streams_columns) {
-      memcpy(scratch.sums[0], scratch.panel + (row - row_begin), sizeof(scratch.sums[0]));
+      for (int t = 0; t < tokens; ++t) {
+        memcpy(scratch.sums[t], column_sums(t) + (row - row_begin), sizeof(scratch.sums[0]));
+      }
     } else {
       multiply_panel(row);
     }

@@ -49,13 +49,6 @@ ATTNKIT_INLINE SumsOf<kOperands> accumulate(Floats a, Floats b, SumsOf<kOperands
 
 ATTNKIT_INLINE Floats to_floats(Floats x) { return x; }
 
-// Keeps the compiler from taking an address apart, and then spending a register and an addition on each piece.
-template <class T>
-ATTNKIT_INLINE T* opaque(T* address) {
-  asm("" : "+r"(address));
-  return address;
-}
-
 // A twin of keys as operands. Narrow operands take only the first half.
 template <class Reader, Operands kOperands>
 ATTNKIT_INLINE Twin read_keys(const char* row, const Place& at) {

@@ -8,6 +8,7 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 constexpr int kLineBytes = 64;
+constexpr int kTileVectors = kTileRows / kLanes;
 
 template <DType kType>
 struct Dot {
@@ -17,10 +18,20 @@ struct Dot {
   // Without an instruction for a whole lane, a step takes its even columns and then its odd ones.
   static constexpr int kParts = (kInteger && !kHasByteDot) || (kPairs && !kHasPairDot) ? 2 : 1;
   using Sums = std::conditional_t<kInteger, Ints, Floats>;
+  // Where a tile is several vectors, float8 is widened two at a time. It then comes out divided by kUnit, which the
+  // scales make up for.
+  static constexpr bool kInTwins = kType == DType::kFloat8E4M3 && kTileVectors > 1;
+  static constexpr float kUnit = kInTwins ? kSmallFloat8Scale : 1;
 
-  static ATTNKIT_INLINE Words weights(const char* from, int part) {
+  // A vector of the step of a tile that starts at `from`.
+  static ATTNKIT_INLINE Words weights(const char* from, int vector, int part) {
+    if constexpr (kInTwins) return bits_as<Words>(load_small_float8(from + vector / 2 * 2 * kLanes).half[vector % 2]);
+    from += vector * kLanes * kLaneBytes;
     if constexpr (!kInteger && !kPairs) return bits_as<Words>(load<kType>(from));
-    const auto lanes = load_as<Words>(from);
+    return part_of(load_as<Words>(from), part);
+  }
+
+  static ATTNKIT_INLINE Words part_of(Words lanes, int part) {
     // The bias adds its multiple of the token's codes to each sum.
     if constexpr (kParts == 1) return kInteger ? lanes ^ 0x01010101 * kByteDotBias : lanes;
     if constexpr (kPairs) return bits_as<Words>(part == 0 ? low_halves(lanes) : high_halves(lanes));
@@ -45,5 +56,24 @@ struct Dot {
     return sums;
   }
 };
+
+// Keeps the compiler from holding what it has loaded for a later use, in registers that the sums need.
+ATTNKIT_INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
+// Fetches the scales of some float8 rows, if the chunk at `column` is the first under them.
+ATTNKIT_INLINE void update_scales(const Linear& linear, int row, int rows, int column, float* scales) {
+  static_assert((1 << kScaleBlockShift) % kChunkSteps == 0, "a float8 chunk has one scale for each row");
+  if (column % (1 << kScaleBlockShift) != 0) return;
+  for (int r = 0; r < rows; ++r) scales[r] = *linear.scale_at(row + r, column) * Dot<DType::kFloat8E4M3>::kUnit;
+}
+
+// Calls visit.template operator()<tokens>().
+template <int kMost, class Visitor>
+ATTNKIT_INLINE void with_tokens(int tokens, Visitor visit) {
+  if constexpr (kMost > 1) {
+    if (tokens < kMost) return with_tokens<kMost - 1>(tokens, visit);
+  }
+  visit.template operator()<kMost>();
+}
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
