@@ -118,7 +118,7 @@ def test_rope_refuses(best_backend, argument, change):
         attnkit.rope(**arguments, context=best_backend.context(check_values=True))
 
 
-@pytest.mark.parametrize("width", [1, 2, 8, 16, 32, 128, 512, 1024])
+@pytest.mark.parametrize("width", [2**n for n in range(11)])
 @pytest.mark.parametrize(("dtype", "step"), [(BF16, 1), (FP32, 1), (FP16, 2)])
 def test_hadamard_matches_the_reference(backend, width, dtype, step):
     x = to_device(randn(3, 3, width * step, dtype=dtype)[..., ::step], backend.device)

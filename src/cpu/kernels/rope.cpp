@@ -10,10 +10,39 @@ template <int kBit = 1>
 ATTNKIT_INLINE Floats mix_lanes(Floats x, int width) {
   if constexpr (kBit < kLanes) {
     if (kBit >= width) return x;
-    const Floats partner = shuffle<lanes::across<kBit>>(x, x);
-    return mix_lanes<2 * kBit>(partner + ((lane_indices() & kBit) != 0 ? -x : x), width);
+    const Floats signs = (lane_indices() & kBit) != 0 ? splat(-1.F) : splat(1.F);
+    return mix_lanes<2 * kBit>(multiply_add(x, signs, shuffle<lanes::across<kBit>>(x, x)), width);
   }
   return x;
+}
+
+// The butterflies between vectors that lie `distance` apart, as many of them at once as the row and the registers hold.
+// Each vector first goes through prepare(). Returns the next distance.
+template <int kVectors = 8, class Prepare>
+ATTNKIT_INLINE int mix_vectors(float* row, int width, int distance, Prepare prepare) {
+  if constexpr (kVectors > 1) {
+    if (kVectors * distance > width) return mix_vectors<kVectors / 2>(row, width, distance, prepare);
+  }
+  const int others = (kVectors - 1) * distance;
+  for (int c = 0; c < width; c = (c + kLanes + others) & ~others) {
+    Floats x[kVectors];
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) x[i] = prepare(load(row + c + i * distance));
+    ATTNKIT_UNROLL
+    for (int level = 0; 1 << level < kVectors; ++level) {
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const int partner = i ^ 1 << level;
+        if (partner < i) continue;
+        const Floats difference = x[i] - x[partner];
+        x[i] += x[partner];
+        x[partner] = difference;
+      }
+    }
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) store(row + c + i * distance, x[i]);
+  }
+  return kVectors * distance;
 }
 
 void load_channels(const View& view, RowIndex at, Range channels, float* to) {
@@ -96,15 +125,9 @@ void turn_pairs(Pairing pairing, int pairs, const float* cos, const float* sin, 
 void hadamard_in_place(float* row, int width) {
   // Scaling first keeps the sums from overflowing where the result does not.
   const float scale = 1 / sqrtf(static_cast<float>(width));
-  for (int c = 0; c < width; c += kLanes) store(row + c, mix_lanes(load(row + c) * scale, width));
-  for (int distance = kLanes; distance < width; distance *= 2) {
-    for (int c = 0; c < width; c = (c + kLanes + distance) & ~distance) {
-      const Floats low = load(row + c);
-      const Floats high = load(row + c + distance);
-      store(row + c, low + high);
-      store(row + c + distance, low - high);
-    }
-  }
+  if (width < kLanes) return store(row, mix_lanes(load(row) * scale, width));
+  int distance = mix_vectors(row, width, kLanes, [=](Floats x) { return mix_lanes(x * scale, kLanes); });
+  while (distance < width) distance = mix_vectors(row, width, distance, [](Floats x) { return x; });
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
