@@ -123,7 +123,7 @@ template <DType kType, int kTokens>
         Words weights[kVectors];
         ATTNKIT_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          weights[v] = Step::weights(tiles[v / kTileVectors] + at, v % kTileVectors, part);
+          weights[v] = Step::part_of(Step::lanes(tiles[v / kTileVectors] + at, v % kTileVectors), part);
         }
         ATTNKIT_UNROLL
         for (int t = 0; t < kTokens; ++t) {
@@ -243,7 +243,7 @@ class Tiler {
           if constexpr (kGroup > 1) {
             store_as(lanes, load_uint16(low + lane * kSize) | load_uint16(high + lane * kSize) << 16);
           } else {
-            store_as(lanes, Dot<kType>::weights(low, lane / kLanes, 0));
+            store_as(lanes, Dot<kType>::lanes(low, lane / kLanes));
           }
         }
       }
@@ -263,7 +263,7 @@ class Tiler {
         memcpy(to + c * kSize, run, size_t{kRun} * kSize);
       } else {
         ATTNKIT_UNROLL
-        for (int v = 0; v < kRun / kLanes; ++v) store_as(line + c + v * kLanes, Dot<kType>::weights(run, v, 0));
+        for (int v = 0; v < kRun / kLanes; ++v) store_as(line + c + v * kLanes, Dot<kType>::lanes(run, v));
       }
     }
     if (c < columns) memset(to + c * kStoredSize, 0, sizeof(uint32_t) * kChunkSteps - c * kStoredSize);

@@ -23,12 +23,12 @@ struct Dot {
   static constexpr bool kInTwins = kType == DType::kFloat8E4M3 && kTileVectors > 1;
   static constexpr float kUnit = kInTwins ? kSmallFloat8Scale : 1;
 
-  // A vector of the step of a tile that starts at `from`.
-  static ATTNKIT_INLINE Words weights(const char* from, int vector, int part) {
+  // One vector of the sixteen lanes at `from`, widened to 32 bits.
+  static ATTNKIT_INLINE Words lanes(const char* from, int vector) {
     if constexpr (kInTwins) return bits_as<Words>(load_small_float8(from + vector / 2 * 2 * kLanes).half[vector % 2]);
     from += vector * kLanes * kLaneBytes;
     if constexpr (!kInteger && !kPairs) return bits_as<Words>(load<kType>(from));
-    return part_of(load_as<Words>(from), part);
+    return load_as<Words>(from);
   }
 
   static ATTNKIT_INLINE Words part_of(Words lanes, int part) {

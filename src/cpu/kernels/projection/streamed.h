@@ -68,7 +68,7 @@ template <DType kType, int kTokens, int kTiles>
           const char* step = tiles + tile * tile_stride + i / Step::kParts * kStepBytes;
           Words weights[kTileVectors];
           ATTNKIT_UNROLL
-          for (int v = 0; v < kTileVectors; ++v) weights[v] = Step::weights(step, v, i % Step::kParts);
+          for (int v = 0; v < kTileVectors; ++v) weights[v] = Step::part_of(Step::lanes(step, v), i % Step::kParts);
           ATTNKIT_UNROLL
           for (int t = 0; t < kTokens; ++t) {
             const Words token = splat(load_as<uint32_t>(operands + t * pitch));
@@ -92,51 +92,65 @@ template <DType kType, int kTokens, int kTiles>
 constexpr int kMostRowTokens = kMostTileTokens / 2;
 
 inline bool takes_rows(const Matrix& matrix, int rows) {
-  const int size = size_of(matrix.dtype);
-  return !matrix.tiled && tile_columns(matrix.dtype) * size == 4 && matrix.row.linear() && rows % kTileRows == 0 &&
-         matrix.column.linear() && matrix.column.inner == size && matrix.columns * size % kLineBytes == 0;
+  return matrix.row.linear() && rows % kTileRows == 0 && matrix.column.linear() &&
+         matrix.column.inner == size_of(matrix.dtype) && matrix.columns % (kTileRows * tile_columns(matrix.dtype)) == 0;
 }
 
-// Sixteen rows, which become a tile in registers.
+// Adds the products of kLanes rows and as many steps: the given vector of the sixteen steps from `row` on.
+template <DType kType, int kTokens>
+ATTNKIT_INLINE void add_square(const char* row, int64_t stride, int vector, const char* operands, int64_t pitch,
+                               typename Dot<kType>::Sums (&sums)[kTokens][kTileVectors], int own) {
+  using Step = Dot<kType>;
+  Words square[kLanes];
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kLanes; ++i, row = opaque(row + stride)) square[i] = Step::lanes(row, vector);
+  transpose(square);
+  operands += vector * kVectorBytes * Step::kParts;
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kLanes * Step::kParts; ++i, operands += 4) {
+    const Words weights = Step::part_of(square[i / Step::kParts], i % Step::kParts);
+    ATTNKIT_UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      auto& sum = sums[t][own];
+      sum = pinned(Step::add(weights, splat(load_as<uint32_t>(operands + t * pitch)), sum));
+    }
+  }
+  forget_loads();
+}
+
+// Sixteen rows, sixteen steps at a turn. They become a tile in registers.
 template <DType kType, int kTokens>
 [[gnu::noinline]] void multiply_rows(const Job& job) {
   using Step = Dot<kType>;
+  constexpr int kTurnBytes = kTileRows * Step::kLaneBytes;
+  constexpr int kTurnLines = kTileRows * kTurnBytes / kLineBytes;
   constexpr int kLead = 4 * kLineBytes;
   const Matrix& matrix = job.linear.weight;
   const int steps = matrix.columns / tile_columns(kType);
+  const int64_t row_bytes = int64_t{steps} * Step::kLaneBytes;
   const int64_t stride = matrix.row.inner;
   const int64_t pitch = job.operands.pitch;
   const char* rows = matrix.at(job.head, job.row, 0);
   const char* operands = job.operands.row(0);
+  float scales[kTileRows];
+  int64_t at = 0;
   for (int first = 0; first < steps; first += kChunkSteps) {
+    if constexpr (kType == DType::kFloat8E4M3) update_scales(job.linear, job.row, kTileRows, first, scales);
     typename Step::Sums sums[kTokens][kTileVectors] = {};
-    for (int step = first; step < min_of(first + kChunkSteps, steps); step += kLanes) {
-      // The rows take turns to ask for a line. Near their end, the next sixteen do.
-      const char* ahead = rows + 4 * step + kLead + step % kTileRows * stride;
-      if (4 * step + kLead >= 4 * steps) ahead += kTileRows * stride - 4 * steps;
+    for (int left = min_of(steps - first, kChunkSteps); left > 0; left -= kTileRows, at += kTurnBytes) {
+      // Rows that take several turns over a line also take turns to ask for one. Near their end, the next sixteen do.
+      const char* ahead = rows + at + kLead + at % kLineBytes / kTurnBytes * kTurnLines * stride;
+      if (at + kLead >= row_bytes) ahead += kTileRows * stride - row_bytes;
       ATTNKIT_UNROLL
-      for (int i = 0; i < kLanes; ++i, ahead = opaque(ahead + stride)) prefetch<Level::kFirst>(ahead);
-      const char* row = rows + 4 * step;
+      for (int i = 0; i < kTurnLines; ++i, ahead = opaque(ahead + stride)) prefetch<Level::kFirst>(ahead);
       ATTNKIT_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        Words square[kLanes];
-        ATTNKIT_UNROLL
-        for (int i = 0; i < kLanes; ++i, row = opaque(row + stride)) square[i] = load_as<Words>(row);
-        transpose(square);
-        ATTNKIT_UNROLL
-        for (int i = 0; i < kLanes * Step::kParts; ++i) {
-          const Words weights = Step::part_of(square[i / Step::kParts], i % Step::kParts);
-          ATTNKIT_UNROLL
-          for (int t = 0; t < kTokens; ++t) {
-            const Words token = splat(load_as<uint32_t>(operands + t * pitch + 4 * i));
-            sums[t][v] = pinned(Step::add(weights, token, sums[t][v]));
-          }
-        }
-        if constexpr (kTokens > 1) forget_loads();
+      for (int i = 0; i < kTileVectors * kTileVectors; ++i) {
+        const int v = i % kTileVectors;
+        add_square<kType>(rows + at + v * kLanes * stride, stride, i / kTileVectors, operands, pitch, sums, v);
       }
-      operands += 4 * kLanes * Step::kParts;
+      operands += 4 * kTileRows * Step::kParts;
     }
-    add_chunk<kType>(sums, nullptr, first == 0, job.totals);
+    add_chunk<kType>(sums, scales, first == 0, job.totals);
   }
 }
 
@@ -158,7 +172,7 @@ inline void multiply_panel(Job job, int rows, int tokens) {
           multiply_tiles<kType, kTokens, kTiles>(job);
           tiles = kTiles;
         });
-      } else if constexpr (Dot<kType>::kLaneBytes == 4) {
+      } else {
         with_tokens<kMostRowTokens>(tokens, [&]<int kTokens>() { multiply_rows<kType, kTokens>(job); });
       }
     });
