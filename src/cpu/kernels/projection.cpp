@@ -4,80 +4,14 @@
 #include "cpu/kernels/projection.h"
 
 #include "cpu/kernels/projection/streamed.h"
+#include "cpu/kernels/projection/tiler.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
-constexpr int kTileTokens = 6;
-
-// Rows and columns of one head's matrix.
-struct Chunk {
-  int row = 0, rows = 0;
-  int column = 0, columns = 0;
-};
-
-// A chunk in the tiled layout.
-struct Tiles {
-  const char* data;
-  int64_t tile_stride;
-  DType dtype;
-};
-
-// Walks over a chunk's memory, as equally spaced segments.
-class Prefetcher {
- public:
-  Prefetcher(const Matrix& matrix, int head, const Chunk& chunk) {
-    if (chunk.rows <= 0) return;
-    start_ = matrix.at(head, chunk.row, chunk.column);
-    const int64_t size = size_of(matrix.dtype);
-    if (matrix.tiled) {
-      cover(ceil_div(chunk.rows, kTileRows), matrix.row.outer, int64_t{chunk.columns} * kTileRows * size);
-    } else if (matrix.column.inner == size) {
-      cover(matrix.row, chunk.rows, matrix.column, chunk.columns);
-    } else if (matrix.row.inner == size) {
-      cover(matrix.column, chunk.columns, matrix.row, chunk.rows);
-    }
-  }
-
-  // Work is counted in products of one token with one step of one row.
-  void spread_over(int work) { rate_ = ceil_div(segments_ * ceil_div(bytes_, kLineBytes) << kFractionBits, work); }
-
-  ATTNKIT_INLINE void advance(int work) {
-    for (due_ += work * rate_; due_ >= 1 << kFractionBits; due_ -= 1 << kFractionBits) {
-      prefetch(start_ + at_);  // two chunks and their tokens would overflow the first-level cache
-      if ((at_ += kLineBytes) < bytes_) continue;
-      at_ = 0;
-      start_ += stride_;
-      if (--segments_ == 0) due_ = rate_ = 0;
-    }
-  }
-
- private:
-  static constexpr int kFractionBits = 20;
-
-  void cover(int segments, int64_t stride, int64_t bytes) {
-    segments_ = segments;
-    stride_ = stride;
-    bytes_ = static_cast<int>(bytes + static_cast<int64_t>(reinterpret_cast<uintptr_t>(start_) % kLineBytes));
-  }
-
-  void cover(const Axis& across, int lines, const Axis& along, int length) {
-    if (along.linear()) return cover(lines, across.inner, length * along.inner);
-    if (across.inner == along.inner << along.shift) {
-      cover(ceil_div(length, 1 << along.shift), along.outer, lines * across.inner);
-    }
-  }
-
-  const char* start_ = nullptr;
-  int64_t stride_ = 0;
-  int at_ = 0;
-  int bytes_ = 0;
-  int segments_ = 0;
-  int rate_ = 0;
-  int due_ = 0;
-};
-
 // ---- The inner loop
+
+constexpr int kTileTokens = 6;
 
 // Enough sums to hide their latency, within the registers.
 constexpr int vectors_for(int tokens) {
@@ -179,121 +113,6 @@ void multiply_chunk(TileJob job, int tokens, Prefetcher& prefetcher) {
     job.sums += count;
   }
 }
-
-// ---- From any layout to tiles of 32-bit lanes
-
-// What tiling a step of a row costs, as Prefetcher counts work.
-constexpr int kTilingWork = 3;
-constexpr int kTileWords = kTileRows * kChunkSteps;
-
-// Sixteen rows whose lanes lie along `axis`, from `column` on, in runs of at least half a vector.
-void transpose_lines(const char* const* lines, Axis axis, int column, int group, int steps, uint32_t* tile,
-                     Prefetcher& prefetcher) {
-  for (int step = 0; step < steps; step += kLanes) {
-    const int64_t low = axis.offset(column + step * group);
-    const int64_t high = axis.offset(column + (step + kLanes / 2) * group);
-    for (int lane = 0; lane < kTileRows; lane += kLanes) {
-      prefetcher.advance(kLanes * kLanes * kTilingWork);
-      Words square[kLanes];
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = load_halves(lines[lane + i] + low, lines[lane + i] + high);
-      transpose(square);
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kLanes; ++i) store_as(tile + (step + i) * kTileRows + lane, square[i]);
-    }
-  }
-}
-
-// Makes the type's own tiles, or float32 ones if its lanes are narrower than that.
-template <DType kType>
-class Tiler {
- public:
-  static Tiles run(const Matrix& matrix, int head, const Chunk& chunk, ProductScratch& scratch,
-                   Prefetcher& prefetcher) {
-    const bool adjacent = runs_of_sixteen(matrix.row, kSize) && (matrix.row.linear() || chunk.row % kTileRows == 0);
-    const int whole_tiles =
-        kType != DType::kInt8 && adjacent && chunk.columns % kGroup == 0 ? chunk.rows / kTileRows : 0;
-    if (whole_tiles > 0) from_adjacent_rows(matrix, head, chunk, whole_tiles, scratch.panel, prefetcher);
-    for (int tile = whole_tiles; tile * kTileRows < chunk.rows; ++tile)
-      from_lines(matrix, head, chunk, tile, scratch, prefetcher);
-    return {reinterpret_cast<const char*>(scratch.panel), 4 * kTileWords, kGroup > 1 ? kType : DType::kFloat32};
-  }
-
- private:
-  static constexpr int kGroup = tile_columns(kType);
-  static constexpr int kSize = size_of(kType);
-
-  static void from_adjacent_rows(const Matrix& matrix, int head, const Chunk& chunk, int tiles, uint32_t* to,
-                                 Prefetcher& shared_prefetcher) {
-    Prefetcher prefetcher = shared_prefetcher;
-    const char* starts[kPanelRows / kTileRows];
-    for (int tile = 0; tile < tiles; ++tile) starts[tile] = matrix.at(head, chunk.row + tile * kTileRows, 0);
-    const Axis axis = matrix.column;
-    const int end = chunk.column + chunk.columns;
-    for (int c = chunk.column; c < end; c += kGroup, to += kTileRows) {
-      prefetcher.advance(tiles * kTileRows * kTilingWork);
-      const int64_t first = axis.offset(c);
-      const int64_t last = axis.offset(c + kGroup - 1);
-      for (int tile = 0; tile < tiles; ++tile) {
-        const char* low = starts[tile] + first;
-        const char* high = starts[tile] + last;
-        ATTNKIT_UNROLL
-        for (int lane = 0; lane < kTileRows; lane += kLanes) {
-          uint32_t* lanes = to + tile * kTileWords + lane;
-          if constexpr (kGroup > 1) {
-            store_as(lanes, load_uint16(low + lane * kSize) | load_uint16(high + lane * kSize) << 16);
-          } else {
-            store_as(lanes, Dot<kType>::lanes(low, lane / kLanes));
-          }
-        }
-      }
-    }
-    shared_prefetcher = prefetcher;
-  }
-
-  // One row's lanes, in order.
-  static ATTNKIT_INLINE void copy_line(const char* from, Axis axis, int column, int columns, uint32_t* line) {
-    constexpr int kStoredSize = 4 / kGroup;
-    constexpr int kRun = 16;
-    char* to = reinterpret_cast<char*>(line);
-    int c = 0;
-    for (; runs_of_sixteen(axis, kSize) && c + kRun <= columns; c += kRun) {
-      const char* run = from + axis.offset(column + c);
-      if constexpr (kGroup > 1) {
-        memcpy(to + c * kSize, run, size_t{kRun} * kSize);
-      } else {
-        ATTNKIT_UNROLL
-        for (int v = 0; v < kRun / kLanes; ++v) store_as(line + c + v * kLanes, Dot<kType>::lanes(run, v));
-      }
-    }
-    if (c < columns) memset(to + c * kStoredSize, 0, sizeof(uint32_t) * kChunkSteps - c * kStoredSize);
-    for (; c < columns; ++c) {
-      const char* element = from + axis.offset(column + c);
-      if constexpr (kGroup > 1) {
-        memcpy(to + c * kSize, element, kSize);
-      } else {
-        store_as(line + c, load_float(element, kType) / Dot<kType>::kUnit);
-      }
-    }
-  }
-
-  static void from_lines(const Matrix& matrix, int head, const Chunk& chunk, int tile, ProductScratch& scratch,
-                         Prefetcher& prefetcher) {
-    const char* lines[kTileRows];
-    const Axis axis = matrix.column;
-    const bool in_place = kGroup * kSize == 4 && axis.inner == kSize && 1 << axis.shift >= kGroup * kLanes / 2 &&
-                          chunk.columns % (kGroup * kLanes) == 0;
-    for (int r = 0; r < kTileRows; ++r) {
-      // Past the last row, a lane repeats it.
-      lines[r] = matrix.at(head, chunk.row + min_of(tile * kTileRows + r, chunk.rows - 1), 0);
-      if (in_place) continue;
-      copy_line(lines[r], axis, chunk.column, chunk.columns, scratch.lines[r]);
-      lines[r] = reinterpret_cast<const char*>(scratch.lines[r]);
-    }
-    transpose_lines(lines, in_place ? axis : Axis{4 / kGroup}, in_place ? chunk.column : 0, kGroup,
-                    ceil_div(chunk.columns, kGroup), scratch.panel + tile * kTileWords, prefetcher);
-  }
-};
 
 // ---- Before and after a product
 
