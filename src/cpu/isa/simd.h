@@ -340,6 +340,15 @@ ATTNKIT_INLINE auto with_type(DType dtype, Visitor visit) {
   return visit.template operator()<DType::kFloat32>();
 }
 
+// Calls visit.template operator()<count>(), with the count clamped to between 1 and kMost.
+template <int kMost, class Visitor>
+ATTNKIT_INLINE void with_count(int count, Visitor visit) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, visit);
+  }
+  visit.template operator()<kMost>();
+}
+
 enum class Level : uint8_t { kFirst, kSecond };
 
 // Asks for a line to be brought into a cache. Any address will do.

@@ -15,6 +15,7 @@ constexpr KernelSet kThisSet = KernelSet::ATTNKIT_ISA_ENUMERATOR;
 constexpr int kLanes = kThisSet >= KernelSet::kAvx512 ? 16 : kThisSet == KernelSet::kAvx2 ? 8 : 4;
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kRegisters = kThisSet == KernelSet::kPortable || kThisSet == KernelSet::kAvx2 ? 16 : 32;
+constexpr int kSumRegisters = kRegisters * 3 / 4;  // the rest hold a product's operands
 
 // Whether dot_pairs and dot_bytes are single instructions. They are correct either way.
 constexpr bool kHasPairDot = kThisSet >= KernelSet::kAvx512Bf16 || kThisSet == KernelSet::kNeonBf16;

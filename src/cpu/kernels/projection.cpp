@@ -34,7 +34,6 @@ struct TileJob {
 template <DType kType, int kTokens>
 [[gnu::noinline]] void multiply_tokens(const TileJob& job, Prefetcher& shared_prefetcher) {
   using Step = Dot<kType>;
-  using Sums = typename Step::Sums;
   constexpr int kVectors = vectors_for(kTokens);
   constexpr int kGroupTiles = ceil_div(kVectors * kLanes, kTileRows);
   constexpr int kStepBytes = kTileRows * Step::kLaneBytes;
@@ -48,7 +47,7 @@ template <DType kType, int kTokens>
       const int tile = min_of(row / kTileRows + i, (job.rows - 1) / kTileRows);
       tiles[i] = job.tiles.data + tile * job.tiles.tile_stride + row % kTileRows * Step::kLaneBytes;
     }
-    Sums sums[kTokens][kVectors] = {};
+    typename Step::Sums sums[kTokens][kVectors] = {};
     const char* operands = job.operands;
     const int64_t end = int64_t{job.steps} * kStepBytes;
     const auto add_step = [&](int64_t at) ATTNKIT_INLINE_LAMBDA {
@@ -76,19 +75,8 @@ template <DType kType, int kTokens>
     }
     for (; at < end; at += kStepBytes) add_step(at);
 
-    uint32_t(*totals)[kPanelRows] = job.sums;
-    const float* scales = job.scales;
-    const bool first_chunk = job.first_chunk;
-    ATTNKIT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      ATTNKIT_UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        uint32_t* total = &totals[t][row + v * kLanes];
-        Sums sum = Step::finish(sums[t][v]);
-        if constexpr (!Step::kInteger && !Step::kPairs) sum *= load(scales + row + v * kLanes);
-        store_as(total, first_chunk ? sum : sum + load_as<Sums>(total));
-      }
-    }
+    // Float8 weights arrive here as float32 tiles.
+    add_chunk<kType, kType == DType::kFloat32>(sums, job.scales + row, job.first_chunk, job.sums[0] + row);
   }
   shared_prefetcher = prefetcher;
 }
@@ -106,7 +94,7 @@ void multiply_chunk(TileJob job, int tokens, Prefetcher& prefetcher) {
     const int count = tokens / groups + (group < tokens % groups ? 1 : 0);
     with_type(job.tiles.dtype, [&]<DType kType>() {
       if constexpr (kType != DType::kFloat8E4M3) {
-        with_tokens<kTileTokens>(count, [&]<int kTokens>() { multiply_tokens<kType, kTokens>(job, prefetcher); });
+        with_count<kTileTokens>(count, [&]<int kTokens>() { multiply_tokens<kType, kTokens>(job, prefetcher); });
       }
     });
     job.operands += count * job.operand_pitch;

@@ -7,8 +7,7 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-// Sums take three quarters of the registers, in rows of at most kPanel vectors.
-constexpr int kSumRegisters = kRegisters * 3 / 4;
+// Sums lie in rows of at most this many vectors.
 constexpr int kPanel = kRegisters / 8;
 
 // scores = (first ? 0 : scores) + row_scales * dot(queries, keys), over one run of channels.

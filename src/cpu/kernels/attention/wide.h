@@ -41,18 +41,9 @@ ATTNKIT_INLINE void load_panel(const float* from, Floats (&panel)[kVectors]) {
 // lanes, one for each of as many words of a key, and they are added at the end. This is how many.
 constexpr int lanes_per_row(int vectors) { return min_of(max_of(kPanel / vectors, 1), kLanes / 2); }
 
-// Calls visit.template operator()<vectors>() with the vectors of rows that a product takes at once.
-template <int kVectors = kPanel, class Visitor>
-ATTNKIT_INLINE void with_row_vectors(int stride, Visitor visit) {
-  if constexpr (kVectors > 1) {
-    if (stride < kVectors * kLanes) return with_row_vectors<kVectors - 1>(stride, visit);
-  }
-  visit.template operator()<kVectors>();
-}
-
 // Packs kLanes words of the kLanes rows from `row` on, as [step][row][word of the step]. Overwrites them.
 inline void pack_queries(Floats (&square)[kLanes], int row, int stride, float* to) {
-  with_row_vectors(stride, [&]<int kVectors>() {
+  with_count<kPanel>(stride / kLanes, [&]<int kVectors>() {
     constexpr int kWords = lanes_per_row(kVectors);
     transpose<kWords>(square);
     ATTNKIT_UNROLL
@@ -182,7 +173,7 @@ template <Operands kOperands, int kRowVectors, int kStride, class Keys>
 template <Operands kOperands, class Keys>
 void score(const ScoreStep& step, Keys keys, Prefetches& pending) {
   if (step.stride == kBlockRows) return score_panels<kOperands, kPanel, kBlockRows>(step, keys, pending);
-  with_row_vectors(step.stride, [&]<int kVectors>() {
+  with_count<kPanel>(step.stride / kLanes, [&]<int kVectors>() {
     constexpr int kStride = kVectors < kPanel || kVectors * kLanes == kBlockRows ? kVectors * kLanes : 0;
     score_panels<kOperands, kVectors, kStride>(step, keys, pending);
   });

@@ -67,13 +67,19 @@ ATTNKIT_INLINE void update_scales(const Linear& linear, int row, int rows, int c
   for (int r = 0; r < rows; ++r) scales[r] = *linear.scale_at(row + r, column) * Dot<DType::kFloat8E4M3>::kUnit;
 }
 
-// Calls visit.template operator()<tokens>().
-template <int kMost, class Visitor>
-ATTNKIT_INLINE void with_tokens(int tokens, Visitor visit) {
-  if constexpr (kMost > 1) {
-    if (tokens < kMost) return with_tokens<kMost - 1>(tokens, visit);
+// Adds a chunk's sums to `totals`, which are [token][kPanelRows]. With kScaled, each row has a factor in `scales`.
+template <DType kType, bool kScaled = kType == DType::kFloat8E4M3, int kTokens, int kVectors>
+ATTNKIT_INLINE void add_chunk(const typename Dot<kType>::Sums (&sums)[kTokens][kVectors], const float* scales,
+                              bool first, uint32_t* totals) {
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kTokens * kVectors; ++i) {
+    const int token = i / kVectors;
+    const int row = i % kVectors * kLanes;
+    auto sum = Dot<kType>::finish(sums[token][i % kVectors]);
+    if constexpr (kScaled) sum *= load(scales + row);
+    uint32_t* total = totals + token * kPanelRows + row;
+    store_as(total, first ? sum : sum + load_as<decltype(sum)>(total));
   }
-  visit.template operator()<kMost>();
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

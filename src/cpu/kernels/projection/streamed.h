@@ -15,23 +15,8 @@ struct Job {
   uint32_t* totals;  // [token][kPanelRows], at the first row
 };
 
-template <DType kType, int kTokens, int kVectors>
-ATTNKIT_INLINE void add_chunk(const typename Dot<kType>::Sums (&sums)[kTokens][kVectors], const float* scales,
-                              bool first, uint32_t* totals) {
-  ATTNKIT_UNROLL
-  for (int i = 0; i < kTokens * kVectors; ++i) {
-    const int token = i / kVectors;
-    const int row = i % kVectors * kLanes;
-    auto sum = Dot<kType>::finish(sums[token][i % kVectors]);
-    if constexpr (kType == DType::kFloat8E4M3) sum *= load(scales + row);
-    uint32_t* total = totals + token * kPanelRows + row;
-    store_as(total, first ? sum : sum + load_as<decltype(sum)>(total));
-  }
-}
-
 // ---- Tiles
 
-constexpr int kSumRegisters = kRegisters * 3 / 4;
 constexpr int kMostTileTokens = min_of(kSumRegisters / kTileVectors, 6);
 
 // One stream cannot keep enough lines in flight, so several tiles advance together, as far as registers allow. They
@@ -166,14 +151,14 @@ inline void multiply_panel(Job job, int rows, int tokens) {
     int tiles = 1;
     with_type(matrix.dtype, [&]<DType kType>() {
       if (matrix.tiled) {
-        with_tokens<kMostTileTokens>(tokens, [&]<int kTokens>() {
+        with_count<kMostTileTokens>(tokens, [&]<int kTokens>() {
           constexpr int kTiles = tiles_for(kTokens);
           if (end - job.row <= (kTiles - 1) * kTileRows) return multiply_tiles<kType, kTokens, 1>(job);
           multiply_tiles<kType, kTokens, kTiles>(job);
           tiles = kTiles;
         });
       } else {
-        with_tokens<kMostRowTokens>(tokens, [&]<int kTokens>() { multiply_rows<kType, kTokens>(job); });
+        with_count<kMostRowTokens>(tokens, [&]<int kTokens>() { multiply_rows<kType, kTokens>(job); });
       }
     });
     job.row += tiles * kTileRows;
