@@ -68,7 +68,7 @@ def test_names_and_signatures_are_the_pinned_ones():
 
 
 def test_every_public_module_says_what_it_exports():
-    containers = ["attnkit.compat", "attnkit.integrations"]
+    containers = ["attnkit.compat", "attnkit.compat.flash_attn.layers", "attnkit.integrations"]
     assert [module.__name__ for module in public_modules() if not hasattr(module, "__all__")] == containers
 
 

@@ -75,3 +75,30 @@ def atb_layout(cache, layout):
     moved = torch.empty(cache.numel(), dtype=cache.dtype)
     moved[offsets] = cache
     return moved.reshape(shape)
+
+
+def one_request(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None):
+    """out [Sq, H, Dv] and lse [H, Sq], which is +inf for an empty row."""
+    queries, heads, width = q.shape
+    k, v = (x.double().repeat_interleave(heads // k.shape[1], 1).transpose(0, 1) for x in (k, v))
+    scores = q.double().transpose(0, 1) @ k.mT * (softmax_scale or width**-0.5)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    ahead = torch.arange(k.shape[1]) - (torch.arange(queries) + k.shape[1] - queries)[:, None]
+    if alibi_slopes is not None:
+        scores -= alibi_slopes[:, None, None] * ahead.abs()
+    left, right = window_size[0], 0 if causal else window_size[1]
+    hidden = (ahead > right) & (right >= 0) | (-ahead > left) & (left >= 0)
+    out, lse = softmax_average(scores.masked_fill(hidden, -math.inf), v)
+    return out.transpose(0, 1), lse.abs().where(lse.isinf(), lse)
+
+
+def rotated(x, cos, sin, positions, interleaved):
+    half = cos.shape[1]
+    first, second = (
+        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
+    )
+    a, b, c, s = x[..., first].double(), x[..., second].double(), cos[positions, None], sin[positions, None]
+    result = x.clone()
+    result[..., first], result[..., second] = a * c - b * s, a * s + b * c
+    return result

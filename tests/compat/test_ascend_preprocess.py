@@ -125,6 +125,21 @@ def test_no_query_latent_and_an_input_norm(best_backend, kind):
     check(case, "krope_ctkv", ascend.mla_preprocess(**to_device(given, best_backend.device)))
 
 
+@pytest.mark.parametrize("cache_mode", ["kvcache", "krope_ctkv", "int8_nzcache", "nzcache"])
+def test_caches_without_a_head_axis_and_angles_with_two(best_backend, cache_mode):
+    case = make_layer("per-token")
+    given = to_device(arguments_of(case, "per-token", cache_mode), best_backend.device)
+    caches = {
+        name: given[name].view(PAGES, PAGE_SIZE, -1) for name in ("kv_cache", "kv_cache_rope") if len(given[name])
+    }
+    changes = caches | {"kv_cache_out0": caches["kv_cache"], "kv_cache_out1": caches.get("kv_cache_rope")}
+    changes |= {name: given[name][:, None, None] for name in ("cos", "sin")}
+    changes |= {name: torch.empty(0) for name, value in given.items() if value is None and name not in changes}
+    q, cache, q_rope, _, inner = ascend.mla_preprocess(**given | changes)
+    assert cache is caches["kv_cache"]
+    check(case, cache_mode, (q, given["kv_cache"], q_rope, given["kv_cache_rope"], inner))
+
+
 def test_packed_weights_and_nz_bytes_under_a_plain_shape(best_backend):
     case = make_layer("per-token")
     given = to_device(arguments_of(case, "per-token", "nzcache"), best_backend.device)
@@ -132,6 +147,8 @@ def test_packed_weights_and_nz_bytes_under_a_plain_shape(best_backend):
     with refused("descale0"):
         ascend.mla_preprocess(**given)
     given |= dict.fromkeys(["descale0", "gamma1", "wuq", "descale1", "gamma2", "wuk"])
+    with refused("latent_epsilon", "the MlaWeights has", untouched=[given["kv_cache"]]):
+        ascend.mla_preprocess(**given, latent_epsilon=1e-5)
     q, _, *rest = ascend.mla_preprocess(**given | {"kv_cache": given["kv_cache"].view(PAGES, PAGE_SIZE, 1, -1)})
     check(case, "nzcache", (q, given["kv_cache"], *rest))
 
@@ -169,7 +186,7 @@ def test_unpad_and_pad(best_backend):
     ids = ints([[11, 12, 9, 9], [21, 9, 9, 9], [31, 32, 33, 9]], torch.int64)
     given = ids, ints([[2], [5], [6]]), ints([[6]], torch.int64), ints([[2], [1], [3]]), randn(6, 5, dtype=FP16)
     ids, running, total, lens, states = to_device(given, best_backend.device)
-    for optional in [(running, total), (None, None)]:
+    for optional in [(running, total), (None, None), (ints([]), ints([]))]:
         packed, before, offsets = ascend.unpad(ids, *optional, lens)
         assert packed.tolist() == [[11, 12, 21, 31, 32, 33] + [0] * 6]
         assert before.tolist() == [[0], [2], [5]] and before.dtype == offsets.dtype == torch.int32
@@ -189,9 +206,9 @@ def test_unpad_and_pad(best_backend):
 
 def test_laser_attention_hides_the_padded_keys(best_backend):
     q, k, v = to_device((randn(2, 19, 4, 128), randn(2, 37, 2, 128), randn(2, 37, 2, 128)), best_backend.device)
-    padded = ascend.la_preprocess(q, k, v, 32)
+    padded = ascend.la_preprocess(q, k, v, torch.tensor(32))
     assert [each.shape[2] for each in padded] == [32, 64, 64]
-    lse, out = ascend.la(*padded, scale_value=0.1, head_num=4, pre_tokens=64 - 37)
+    lse, out = ascend.la(*padded, scale_value=0.1, head_num=4, pre_tokens=torch.tensor(64 - 37), atten_mask=q[:0])
     expected, expected_lse = reference.attention(q, k, v, scale=0.1, return_lse=True)
     assert out.shape == (2, 4, 32, 128) and out.dtype == lse.dtype == torch.float32
     assert_rows("out", out[:, :, :19].transpose(1, 2), expected, tolerance(FP16))

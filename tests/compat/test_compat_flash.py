@@ -1,4 +1,4 @@
-"""attnkit.compat.flash_attn and flash_mla."""
+"""attnkit.compat.flash_attn's attention calls."""
 
 import math
 import random
@@ -6,28 +6,11 @@ import random
 import numpy as np
 import pytest
 import torch
-from compat_helpers import assert_close, call, paged, softmax_average, some_emulated
-from helpers import BF16, FP16, bits, empty_cache, ints, offsets, poisoned, randn, refused, shuffled_table, to_device
+from compat_helpers import assert_close, call, one_request, paged, rotated, some_emulated
+from helpers import BF16, FP16, bits, ints, offsets, randn, refused, shuffled_table, to_device
 
-from attnkit import Format, reference
+from attnkit.compat import flash_attn
 from attnkit.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from attnkit.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
-
-
-def one_request(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None):
-    """out [Sq, H, Dv] and lse [H, Sq], which is +inf for an empty row."""
-    queries, heads, width = q.shape
-    k, v = (x.double().repeat_interleave(heads // k.shape[1], 1).transpose(0, 1) for x in (k, v))
-    scores = q.double().transpose(0, 1) @ k.mT * (softmax_scale or width**-0.5)
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
-    ahead = torch.arange(k.shape[1]) - (torch.arange(queries) + k.shape[1] - queries)[:, None]
-    if alibi_slopes is not None:
-        scores -= alibi_slopes[:, None, None] * ahead.abs()
-    left, right = window_size[0], 0 if causal else window_size[1]
-    hidden = (ahead > right) & (right >= 0) | (-ahead > left) & (left >= 0)
-    out, lse = softmax_average(scores.masked_fill(hidden, -math.inf), v)
-    return out.transpose(0, 1), lse.abs().where(lse.isinf(), lse)
 
 
 def draw_options(draw, heads):
@@ -39,17 +22,6 @@ def draw_options(draw, heads):
         "alibi_slopes": torch.rand(heads) / 4,
     }
     return {name: value for name, value in options.items() if draw.random() < 0.4}
-
-
-def rotated(x, cos, sin, positions, interleaved):
-    half = cos.shape[1]
-    first, second = (
-        (slice(0, 2 * half, 2), slice(1, 2 * half, 2)) if interleaved else (slice(half), slice(half, 2 * half))
-    )
-    a, b, c, s = x[..., first].double(), x[..., second].double(), cos[positions, None], sin[positions, None]
-    result = x.clone()
-    result[..., first], result[..., second] = a * c - b * s, a * s + b * c
-    return result
 
 
 @pytest.mark.parametrize("seed", some_emulated(range(8), every=3))
@@ -166,7 +138,10 @@ def appending_call():
         ("cache_leftpad", {"cache_leftpad": ints([0, -1])}),
         ("cache_leftpad", {"cache_leftpad": ints([0, 0, 0])}),
         ("softmax_scale", {"softmax_scale": math.nan}),
-        ("window_size", {"window_size": (-2, 0)}),
+        ("window_size", {"window_size": (1.5, 0)}),
+        ("window_size", {"window_size": ints([1, 2, 3])}),
+        ("window_size", {"window_size": 3}),
+        ("softcap", {"softcap": math.nan}),
         ("alibi_slopes", {"alibi_slopes": torch.ones(3)}),
     ],
 )
@@ -205,104 +180,79 @@ def test_numpy_arrays_give_the_same_bits():
         np.testing.assert_array_equal(ours, theirs.numpy(), strict=True)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_dense_flash_mla_reuses_its_plan_across_layers(backend, causal):
-    lengths = [150, 0, 1, 64]
-    table, pages = shuffled_table(lengths, 64)
-    metadata, splits = get_mla_metadata(ints(lengths), 2 * 20, 1)
-    for heads in (20, 20, 3):
-        q, rows = randn(4, 2, heads, 576), [randn(length, 1, 576) for length in lengths]
-        arguments = (q, paged(rows, table, pages, 64), table, ints(lengths), 512, metadata, splits)
-        out, lse = call(backend, flash_mla_with_kvcache, *arguments, causal=causal)
-        for b, own in enumerate(rows):
-            expected = one_request(q[b], own, own[..., :512], causal=causal)
-            assert_close(out[b], expected[0])
-            assert_close(lse[b], expected[1], BF16)
-    assert len(metadata._plans) == 2
-
-
-def sparse_rows(q, rows, scale, sink):
-    """FlashMLA's results for one token: the sink scales the output and stays out of the LSE."""
-    scores = q.double() @ rows.double().T * scale
-    lse = scores.logsumexp(-1)
-    largest = scores.amax(-1) if len(rows) else lse
-    return softmax_average(scores, rows[:, :512], sink)[0], largest, lse.abs().where(lse.isinf(), lse)
+WINDOWS = {
+    "tensor": torch.tensor([3, 1]),
+    "int32": ints([3, 1]),
+    "array": np.array([3, 1]),
+    "list": [3, 1],
+    "scalars": (torch.tensor(3), np.int8(1)),
+}
 
 
 @pytest.mark.parametrize(
-    ("kind", "width", "streams"), [(Format.FP8_V32, 576, 1), (Format.FP8_V4, 512, 2), (BF16, 512, 2)]
-)
-@pytest.mark.emulated
-def test_sparse_flash_mla_decode(backend, kind, width, streams):
-    q, sink = randn(3, 2, 5, width), torch.tensor([0.5, -math.inf, math.inf, 3, -2])
-    caches, lists, lengths = [], [], [ints([20, 7, 0]), ints([3, 20, 0])]
-    for page_size in (7, 2)[:streams]:
-        caches.append(empty_cache(6, page_size, 1, width, kind))
-        reference.write_mla(randn(6 * page_size - 1, 1, width), None, caches[-1], torch.arange(1, 6 * page_size))
-        lists.append(torch.randint(1, 6 * page_size, (3, 2, 20), dtype=torch.int32))
-        lists[-1][..., 2::5] = -1
-    given = {"is_fp8_kvcache": kind != BF16, "indices": lists[0], "attn_sink": sink, "topk_length": lengths[0]}
-    if streams == 2:
-        given |= {
-            "extra_k_cache": caches[1].data,
-            "extra_indices_in_kvcache": lists[1],
-            "extra_topk_length": lengths[1],
-        }
-
-    out, lse = call(backend, flash_mla_with_kvcache, q, caches[0].data, None, None, 512, *get_mla_metadata(), **given)
-
-    for b, i in np.ndindex(3, 2):
-        live = [slots[b, i, : length[b]] for slots, length in zip(lists, lengths, strict=False)]
-        rows = np.concatenate(
-            [reference.read_cache(cache, slots[slots >= 0])[:, 0] for cache, slots in zip(caches, live, strict=True)]
-        )
-        expected = sparse_rows(q[b, i], torch.from_numpy(rows), width**-0.5, sink)
-        assert_close(out[b, i], expected[0])
-        assert_close(lse[b, :, i], expected[2], BF16)
-
-
-@pytest.mark.parametrize("width", [512, 576])
-@pytest.mark.emulated
-def test_flash_mla_sparse_fwd(backend, width):
-    q, kv, sink, lengths = randn(4, 3, width), randn(50, 1, width), torch.randn(3), ints([70, 9, 0, 70])
-    kv[0] = math.nan
-    indices = torch.randint(1, 50, (4, 1, 70), dtype=torch.int32)
-    indices[0, 0, :3], indices[3] = ints([-1, 50, 2**31 - 1]), -1
-
-    results = call(backend, flash_mla_sparse_fwd, q, kv, indices, 0.05, attn_sink=sink, topk_length=lengths)
-
-    for t in range(4):
-        live = indices[t, 0, : lengths[t]]
-        expected = sparse_rows(q[t], kv[live[(live >= 0) & (live < 50)], 0], 0.05, sink)
-        for result, want in zip(results, expected, strict=True):
-            assert_close(result[t], want, BF16)
-
-
-SPARSE = {"indices": ints([[[0]]])}
-
-
-@pytest.mark.parametrize(
-    ("argument", "changes"),
+    ("given", "meant"),
     [
-        ("block_table", {"block_table": None}),
-        ("block_table", {"block_table": ints([[2]])}),
-        ("cache_seqlens", {"cache_seqlens": ints([-1])}),
-        ("head_dim_v", {"head_dim_v": 577}),
-        ("tile_scheduler_metadata", {"tile_scheduler_metadata": ints([0])}),
-        ("k_cache", {"is_fp8_kvcache": True}),
-        ("k_cache", {"k_cache": poisoned((2, 4, 1, 584), torch.uint8), "is_fp8_kvcache": True, **SPARSE}),
-        ("is_fp8_kvcache", {"k_cache": poisoned((2, 4, 1, 656), torch.uint8)}),
-        ("attn_sink", {"attn_sink": torch.zeros(2)}),
-        ("attn_sink", {"attn_sink": torch.zeros(3), **SPARSE}),
-        ("causal", {"causal": True, **SPARSE}),
-        ("indices", {"indices": ints([[0]])}),
-        ("topk_length", {"topk_length": ints([1, 1]), **SPARSE}),
-        ("extra_indices_in_kvcache", {"extra_k_cache": randn(1, 1, 1, 576), **SPARSE}),
-        ("extra_k_cache", {"extra_indices_in_kvcache": ints([[[0]]]), **SPARSE}),
+        *[({"window_size": window}, {"window_size": (3, 1)}) for window in WINDOWS.values()],
+        ({"window_size": (-7, 1)}, {"window_size": (-1, 1)}),
+        ({"window_size": torch.tensor([2, -3])}, {"window_size": (2, -1)}),
+        ({"softcap": -1.0}, {}),
+        ({"softmax_scale": torch.tensor(0.25), "softcap": np.float32(2)}, {"softmax_scale": 0.25, "softcap": 2}),
     ],
+    ids=str,
 )
-def test_errors_use_flash_mlas_names(best_backend, argument, changes):
-    given = {"q": randn(1, 1, 2, 576), "k_cache": randn(2, 4, 1, 576), "block_table": ints([[1]]), "head_dim_v": 512}
-    given |= {"cache_seqlens": ints([3]), "tile_scheduler_metadata": get_mla_metadata()[0]}
-    with refused(argument, "^flash_mla_with_kvcache: "):
-        call(best_backend, flash_mla_with_kvcache, **given | changes, check_values=True)
+def test_options_in_every_form_that_the_original_takes(best_backend, given, meant):
+    q, k, v, cu = randn(1, 5, 2, 32), randn(1, 9, 2, 32), randn(1, 9, 2, 32), (ints([0, 5]), ints([0, 9]), 5, 9)
+    q, k, v, cu = to_device((q, k, v, cu), best_backend.device)
+    expected = one_request(q[0].cpu(), k[0].cpu(), v[0].cpu(), **meant)[0]
+    assert_close(flash_attn_func(q, k, v, **given)[0], expected)
+    assert_close(flash_attn_varlen_func(q[0], k[0], v[0], *cu, **given), expected)
+    appended = flash_attn_with_kvcache(q, k.clone(), v.clone(), k[:, 7:], v[:, 7:], cache_seqlens=7, **given)
+    assert_close(appended[0], expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_packed_calls(best_backend, seed):
+    options, lengths = draw_options(random.Random(seed), 4) | {"return_attn_probs": True}, [4, 0, 6]
+    qkv, q, kv, cu = randn(2, 5, 3, 4, 32), randn(2, 5, 4, 32), randn(2, 5, 2, 2, 32), offsets(lengths)
+    flat_qkv, flat_q, flat_kv = (x.flatten(0, 1) for x in (qkv, q, kv))
+    for function, arguments, parts, split in [
+        (flash_attn.flash_attn_qkvpacked_func, [qkv], flat_qkv.unbind(1), 5),
+        (flash_attn.flash_attn_kvpacked_func, [q, kv], (flat_q, *flat_kv.unbind(1)), 5),
+        (flash_attn.flash_attn_varlen_qkvpacked_func, [flat_qkv, cu, 6], flat_qkv.unbind(1), lengths),
+        (
+            flash_attn.flash_attn_varlen_kvpacked_func,
+            [flat_q, flat_kv, cu, cu, 6, 6],
+            (flat_q, *flat_kv.unbind(1)),
+            lengths,
+        ),
+    ]:
+        out, lse, _ = call(best_backend, function, *arguments, **options)
+        scores = {name: value for name, value in options.items() if name != "return_attn_probs"}
+        expected = [one_request(*request, **scores) for request in zip(*(x.split(split) for x in parts), strict=True)]
+        assert_close(out.reshape(10, 4, 32), torch.cat([part[0] for part in expected]))
+        assert_close(lse.movedim(-2, 0).reshape(4, 10), torch.cat([part[1] for part in expected], 1), BF16)
+
+
+def test_packed_calls_name_their_own_arguments(best_backend):
+    qkv, cu = randn(1, 2, 3, 2, 16), ints([0, 2])
+    for argument, function, arguments in [
+        ("qkv", flash_attn.flash_attn_qkvpacked_func, [qkv[:, :, :2]]),
+        ("dropout_p", flash_attn.flash_attn_qkvpacked_func, [qkv, 0.1]),
+        ("kv", flash_attn.flash_attn_kvpacked_func, [qkv[:, :, 0], qkv]),
+        ("kv", flash_attn.flash_attn_kvpacked_func, [qkv[:, :, 0], qkv[:, :, 1:].half()]),
+        ("cu_seqlens", flash_attn.flash_attn_varlen_qkvpacked_func, [qkv[0], cu + 1, 2]),
+        ("kv", flash_attn.flash_attn_varlen_kvpacked_func, [qkv[0, :, 0], qkv[0], cu, cu, 2, 2]),
+    ]:
+        with refused(argument, f"^{function.__name__}: "):
+            call(best_backend, function, *arguments, check_values=True)
+
+
+@pytest.mark.parametrize("appends", [False, True])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_a_length_beyond_the_table_is_a_runtime_error_as_in_the_original(best_backend, appends, as_tensor):
+    """A length that is a number is known to the host, so it needs no `check_values`."""
+    given = appending_call() | ({} if appends else dict.fromkeys(["k", "v", "rotary_cos", "rotary_sin"]))
+    length = 8 if appends else 9
+    given["cache_seqlens"] = ints([length, 1]) if as_tensor else length
+    with pytest.raises(RuntimeError, match=r"cache_seqlens is [89].* block_table has room for 8 keys"):
+        call(best_backend, flash_attn_with_kvcache, **given, check_values=as_tensor)

@@ -104,6 +104,16 @@ def test_nz_bytes_may_be_declared_as_bsnd_and_outputs_supplied(backend):
         assert_close(actual, expected)
 
 
+def test_caches_without_a_head_axis_and_empty_optional_inputs(best_backend):
+    given, rows = latent_call()
+    changes = {name: given[name][:, :, 0] for name in ("ctkv", "k_rope")} | {"qseqlen": [], "mask_use_status": []}
+    changes |= dict.fromkeys(["mask", "qk_descale", "pv_descale", "lse", "workspace"], torch.empty(0))
+    changes |= dict.fromkeys(["mask_type", "calc_type", "cache_mode"])
+    out = call(best_backend, npu_multi_head_latent_attention, **given | changes)
+    expected, _ = expected_results(given, rows, [1] * 4, False)
+    assert_close(out, expected)
+
+
 @pytest.mark.emulated
 def test_the_int8_nz_output_of_mla_preprocess_feeds_it(backend):
     lengths, heads, hidden, q_rank = [21, 9], 8, 128, 64

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import random
+from typing import Any
 
 import numpy as np
 import pytest
@@ -207,6 +208,32 @@ def test_what_the_rules_allow_runs_on_a_real_plan(best_backend, changes):
     assert len(metadata) > 0
     out, _ = call(best_backend, sparse_flash_mla, **given, metadata=metadata, check_values=True)
     assert torch.equal(out, call(best_backend, sparse_flash_mla, **given)[0])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_none_and_empty_tensors_mean_left_out(best_backend, seed):
+    given, expected, error, _ = sparse_case(seed)
+    planner = planner_arguments(given)
+
+    def placeholders(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name: ints([]) for each in parameters if each.annotation == Any | None}
+
+    defaults = {each.name: each.default for each in inspect.signature(sparse_flash_mla_metadata).parameters.values()}
+    nones = {name: None for name, default in defaults.items() if isinstance(default, int | str)}
+    stated = {name: x for name, x in planner.items() if isinstance(x, torch.Tensor) or x != defaults[name]}
+    metadata = call(best_backend, sparse_flash_mla_metadata, **placeholders(sparse_flash_mla_metadata) | nones | stated)
+    out, _ = call(best_backend, sparse_flash_mla, **placeholders(sparse_flash_mla) | given | {"metadata": metadata})
+
+    assert "ori_topk_length" in placeholders(sparse_flash_mla) and "cmp_ratio" in nones
+    assert len(metadata) == len(call(best_backend, sparse_flash_mla_metadata, **planner))
+    assert ((out.cpu() - expected).abs() <= error).all()
+
+
+def test_a_batch_of_no_requests_keeps_its_empty_tensors(best_backend):
+    given = {name: x[:0] if isinstance(x, torch.Tensor) else x for name, x in csa_call().items()}
+    out, _ = call(best_backend, sparse_flash_mla, **given | {"cu_seqlens_q": ints([0])})
+    assert out.shape == (0, 2, 512)
 
 
 @pytest.mark.parametrize("known", [{}, {"layout_q": "TND", "layout_kv": "PA_BBND", "cu_seqlens_q": ints([0, 1, 3])}])

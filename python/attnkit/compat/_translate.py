@@ -4,14 +4,16 @@ The arithmetic sticks to what torch and NumPy spell alike, and only `to_numpy` w
 """
 
 import math
+import operator
 import re
+import typing
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from .._arrays import allows, dtype_of, empty, is_traced, shape_of, torch_of
+from .._arrays import allows, current_stream, dtype_of, empty, is_traced, shape_of, torch_of
 from .._types import ArgumentError, Array, Context
 
 # Where a message's second half mentions another argument: "..., but k_cache has 3".
@@ -25,6 +27,10 @@ class BadArgumentError(ArgumentError):
         super().__init__("", argument, problem)
 
 
+class RefusedError(ArgumentError, RuntimeError):
+    """The originals raise RuntimeError, so that is what their callers catch."""
+
+
 @contextmanager
 def called_as(operator_name: str, names: Mapping[str, str]) -> Iterator[None]:
     """Reports argument errors as those of `operator_name`, with arguments renamed by `names`."""
@@ -32,7 +38,37 @@ def called_as(operator_name: str, names: Mapping[str, str]) -> Iterator[None]:
         yield
     except ArgumentError as error:
         problem = _MENTION.sub(lambda found: f"{found[1]} {names.get(found[2], found[2])}", error.problem)
-        raise ArgumentError(operator_name, names.get(error.argument, error.argument), problem) from None
+        raise RefusedError(operator_name, names.get(error.argument, error.argument), problem) from None
+
+
+def integer(name: str, given: Any) -> int:
+    """What torch takes for an `int` in a schema: also a NumPy integer, or an integer tensor of one element."""
+    # A symbolic size must stay one, and operator.index would make it a constant of the graph.
+    if isinstance(given, int) or type(given).__name__ == "SymInt":
+        return typing.cast(int, given)
+    try:
+        return operator.index(given)
+    except TypeError:
+        raise BadArgumentError(name, f"is {given!r}, expected an integer") from None
+
+
+def integer_within(name: str, given: Any, least: int, most: int) -> int:
+    value = integer(name, given)
+    if not least <= value <= most:
+        raise BadArgumentError(name, f"is {value}, expected {least} to {most}")
+    return value
+
+
+def refuse_dropout(dropout_p: float) -> None:
+    if dropout_p != 0:
+        raise BadArgumentError("dropout_p", f"is {dropout_p}, but attnkit is for inference and has no dropout")
+
+
+def check_stream(like: Array, context: Context | None) -> None:
+    """A translation's own torch operations run on torch's stream, and would race with kernels on another."""
+    stream = getattr(context, "stream", None)
+    if stream is not None and not is_traced(like) and current_stream(like) not in (None, stream):
+        raise BadArgumentError("context.stream", "is not torch's current stream: choose it with torch.cuda.stream")
 
 
 def check_shape(name: str, array: Array, meaning: str, *extents: int | None) -> tuple[int, ...]:
@@ -89,9 +125,11 @@ def to_numpy(array: Array) -> Any:
     return array.cpu().numpy() if torch_of(array) else np.asarray(array)
 
 
-def beside(like: Array, array: Array) -> Array:
+def beside(like: Array, name: str, array: Array) -> Array:
     """`array` in the library and on the device of `like`."""
     if torch := torch_of(like):
+        if on_host(array) and not (on_host(like) or is_traced(like)) and torch.cuda.is_current_stream_capturing():
+            raise BadArgumentError(name, "is on the host, where a CUDA graph cannot follow it: hold it on the GPU")
         tensor = array if torch_of(array) else torch.tensor(array)
         return tensor.to(like.device, non_blocking=not on_host(like))
     return to_numpy(array)
@@ -113,6 +151,10 @@ def cast(array: Array, dtype: str) -> Array:
     return array.to(getattr(torch, dtype)) if (torch := torch_of(array)) else array.astype(dtype, copy=False)
 
 
+def offsets_ending_at(ends: Array) -> Array:
+    return library(ends).concatenate([full(ends, (1,), 0), ends])
+
+
 def owners(offsets: Array, tokens: int) -> tuple[Array, Array]:
     """For each packed token, its request and its place in it. Leftover tokens go to the last request."""
     rows = arange(offsets, tokens)
@@ -121,7 +163,7 @@ def owners(offsets: Array, tokens: int) -> tuple[Array, Array]:
 
 
 def mark_empty_rows_positive(lse: Array) -> Array:
-    """FlashAttention 2 and FlashMLA report +inf, not -inf, for a row that saw no key."""
+    """Most of the originals report +inf, not -inf, for a row that saw no key."""
     replacements: dict[str, Any] = {"nan": math.nan, "posinf": math.inf, "neginf": math.inf}
     return lse.nan_to_num_(**replacements) if torch_of(lse) else np.nan_to_num(lse, copy=False, **replacements)
 

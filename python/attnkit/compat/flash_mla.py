@@ -1,17 +1,37 @@
 """FlashMLA's calls, dense and sparse. Each also takes `context=`. docs/migrating.md lists the differences."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from .._arrays import empty, is_traced, last_extent, shape_of
-from .._attention import mla_attention, sparse_mla_attention
+from .._arrays import dtype_of, empty, is_traced, last_extent, shape_of, torch_of
+from .._attention import attention, mla_attention, sparse_mla_attention
 from .._calls import make_plan
 from .._types import Array, Cache, Context, Format, IndexMode, KeyStream
-from ._translate import BadArgumentError, called_as, check_shape, head_major_lse, mark_empty_rows_positive
+from ._translate import (
+    BadArgumentError,
+    called_as,
+    check_integers,
+    check_shape,
+    check_stream,
+    head_major_lse,
+    integer_within,
+    mark_empty_rows_positive,
+    refuse_dropout,
+)
 
-__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+__all__ = [
+    "FlashMLASchedMeta",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
+]
 
 _FORMATS = {656: Format.FP8_V32, 584: Format.FP8_V4}
+_V41_FORMATS = {528: "FP8", 288: "FP4"}
+_PACKED = "[tokens, heads, channels]"
 _KVCACHE_NAMES = {
     "cache": "k_cache",
     "page_table": "block_table",
@@ -33,16 +53,32 @@ _PREFILL_NAMES = {
     "kv.indices": "indices",
     "kv.index_lens": "topk_length",
 }
+_VARLEN_NAMES = {"scale": "softmax_scale", "cu_seqlens_q": "cu_seqlens_qo"}
+
+
+def _stamp(lengths: Array | None) -> Hashable:
+    """Changes if a tensor is replaced or written, as far as the host can tell without reading it."""
+    if lengths is None or not torch_of(lengths):
+        return None
+    return lengths.data_ptr(), lengths.stride(), None if lengths.is_inference() else lengths._version
 
 
 class FlashMLASchedMeta:
     """The plans of one step. The first call that is given it plans, and later ones with the same shapes reuse that.
 
-    Like FlashMLA's, it is good only while `cache_seqlens` and the top-k lengths keep their values.
+    Like FlashMLA's, it is good only while `cache_seqlens` and the top-k lengths keep their values. A call plans again
+    if it is given other tensors, or if torch has counted a write to them, which it does not in inference mode.
     """
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, Array] = {}
+        # The lengths are kept so that no other tensor gets their address.
+        self._plans: dict[Hashable, tuple[Array, list[Hashable], Sequence[Array]]] = {}
+
+    def _plan(self, kind_of_call: Hashable, lengths: Sequence[Array], make: Callable[[], Array]) -> Array:
+        stamps = [_stamp(each) for each in lengths]
+        if kind_of_call not in self._plans or self._plans[kind_of_call][1] != stamps:
+            self._plans[kind_of_call] = make(), stamps, lengths
+        return self._plans[kind_of_call][0]
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
@@ -50,13 +86,11 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None
     return FlashMLASchedMeta(), None
 
 
-def _check_value_width(name: str, width: int, q: Array) -> None:
-    if not 1 <= width <= last_extent(q):
-        raise BadArgumentError(name, f"is {width}, expected 1 to the {last_extent(q)} channels of q")
-
-
-def _cache(name: str, data: Array, is_fp8: bool) -> Cache:
+def _cache(name: str, q: Array, data: Array, is_fp8: bool) -> Cache:
     row = check_shape(name, data, "[pages, page_size, kv_heads, channels]", None, None, None, None)[3]
+    if row in _V41_FORMATS and (is_fp8 or (data.itemsize == 1 and row != last_extent(q))):
+        problem = f"has rows of {row} bytes, which is DeepSeek-V4.1's {_V41_FORMATS[row]} format: it is not supported"
+        raise BadArgumentError(name, problem)
     if not is_fp8:
         if row in _FORMATS:
             raise BadArgumentError("is_fp8_kvcache", f"is False, but {name} has packed rows of {row} bytes")
@@ -72,7 +106,7 @@ def _stream(prefix: str, q: Array, data: Array, is_fp8: bool, indices: Array, le
     if lengths is not None:
         check_shape(f"{prefix}.index_lens", lengths, "[batch]", batch)
         lengths = lengths[:, None]
-    cache = _cache(f"{prefix}.cache", data, is_fp8)
+    cache = _cache(f"{prefix}.cache", q, data, is_fp8)
     return KeyStream(cache, indices=indices, index_lens=lengths, index_mode=IndexMode.PHYSICAL)
 
 
@@ -93,6 +127,7 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Array | None = None,
     topk_length: Array | None = None,
     extra_topk_length: Array | None = None,
+    enable_batch_invariant: bool = False,
     *,
     context: Context | None = None,
 ) -> tuple[Array, Array]:
@@ -103,7 +138,8 @@ def flash_mla_with_kvcache(
     """
     with called_as("flash_mla_with_kvcache", _KVCACHE_NAMES):
         shape = check_shape("q", q, "[batch, tokens, heads, channels]", None, None, None, None)
-        _check_value_width("head_dim_v", head_dim_v, q)
+        check_stream(q, context)
+        head_dim_v = integer_within("head_dim_v", head_dim_v, 1, shape[3])
         if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta | None):
             kind = type(tile_scheduler_metadata).__name__
             raise BadArgumentError("tile_scheduler_metadata", f"is a {kind}, expected what get_mla_metadata returns")
@@ -111,6 +147,7 @@ def flash_mla_with_kvcache(
         lse, token_major = head_major_lse(q)
         scale = shape[3] ** -0.5 if softmax_scale is None else softmax_scale
         arguments: dict[str, Any] = {"scale": scale, "out": out, "lse": token_major, "context": context}
+        arguments["batch_invariant"] = bool(enable_batch_invariant)
         extras = {
             "extra_k_cache": extra_k_cache,
             "extra_indices_in_kvcache": extra_indices_in_kvcache,
@@ -123,7 +160,7 @@ def flash_mla_with_kvcache(
                 if given is not None:
                     raise BadArgumentError(name, "needs indices")
             operator = mla_attention
-            cache = _cache("k_cache", k_cache, is_fp8_kvcache)
+            cache = _cache("k_cache", q, k_cache, is_fp8_kvcache)
             arguments.update(cache=cache, page_table=block_table, kv_lens=cache_seqlens, causal=causal)
         else:
             if causal:
@@ -138,12 +175,14 @@ def flash_mla_with_kvcache(
 
         # A graph cannot keep plans in a Python object, and a call without one plans for itself.
         if tile_scheduler_metadata is not None and not is_traced(q):
-            plans = tile_scheduler_metadata._plans
             shapes = map(shape_of, (indices, extra_indices_in_kvcache, topk_length, extra_topk_length))
-            kind_of_call = (shape, k_cache.shape[2], head_dim_v, causal, *shapes, context and context.kernel_set)
-            if kind_of_call not in plans:
-                plans[kind_of_call] = make_plan(operator, q, **arguments)
-            arguments["plan"] = plans[kind_of_call]
+            rows = [(dtype_of(cache), shape_of(cache)[1:]) for cache in (k_cache, extra_k_cache)]
+            choices = head_dim_v, bool(causal), arguments["batch_invariant"], context and context.kernel_set
+            arguments["plan"] = tile_scheduler_metadata._plan(
+                (shape, *shapes, *rows, *choices),
+                [cache_seqlens] if indices is None else [topk_length, extra_topk_length],
+                lambda: make_plan(operator, q, **arguments),
+            )
         operator(q, **arguments)
     return out, mark_empty_rows_positive(lse)
 
@@ -164,8 +203,9 @@ def flash_mla_sparse_fwd(
     Returns out [T, H, d_v], and the largest scaled score and the LSE, both [T, H] and without the sink.
     """
     with called_as("flash_mla_sparse_fwd", _PREFILL_NAMES):
-        tokens, heads, _ = check_shape("q", q, "[tokens, heads, channels]", None, None, None)
-        _check_value_width("d_v", d_v, q)
+        tokens, heads, width = check_shape("q", q, _PACKED, None, None, None)
+        check_stream(q, context)
+        d_v = integer_within("d_v", d_v, 1, width)
         check_shape("kv", kv, "[rows, kv_heads, channels]", None, 1, None)
         check_shape("indices", indices, "[tokens, kv_heads, topk]", tokens, 1, None)
         if topk_length is not None:
@@ -183,3 +223,82 @@ def flash_mla_sparse_fwd(
             context=context,
         )
     return out, max_logits, mark_empty_rows_positive(lse)
+
+
+def flash_attn_varlen_func(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_qo: Array,
+    cu_seqlens_kv: Array,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+    *,
+    context: Context | None = None,
+) -> tuple[Array, Array]:
+    """Dense prefill of packed q [T, H, Dk] over ragged k [rows, G, Dk] and v [rows, G, Dv].
+
+    Returns out [T, H, Dv] and lse [T, H]. The offsets decide, so the maxima and `is_varlen` are not needed.
+    """
+    with called_as("flash_attn_varlen_func", _VARLEN_NAMES):
+        refuse_dropout(dropout_p)
+        check_shape("q", q, _PACKED, None, None, None)
+        check_stream(q, context)
+        (entries,) = check_integers("cu_seqlens_qo", cu_seqlens_qo, "[batch + 1]", None)
+        check_integers("cu_seqlens_kv", cu_seqlens_kv, "[batch + 1]", entries)
+        _, lse = head_major_lse(q)
+        offsets = {"cu_seqlens_q": cu_seqlens_qo, "cu_seqlens_kv": cu_seqlens_kv}
+        return attention(q, k, v, **offsets, scale=softmax_scale, causal=causal, lse=lse, context=context), lse
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Array,
+    cu_seqlens: Array,
+    max_seqlen: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+    *,
+    context: Context | None = None,
+) -> tuple[Array, Array]:
+    """`flash_attn_varlen_func` on rows [T, H, 2 * head_dim_qk + Dv] that hold a query, a key and a value."""
+    names = dict.fromkeys("qkv", "qkv") | dict.fromkeys(("cu_seqlens_qo", "cu_seqlens_kv"), "cu_seqlens")
+    with called_as("flash_attn_varlen_qkvpacked_func", names):
+        channels = check_shape("qkv", qkv, _PACKED, None, None, None)[2]
+        width = integer_within("head_dim_qk", head_dim_qk, 1, (channels - 1) // 2)
+        rows = qkv[..., :width], qkv[..., width : 2 * width], qkv[..., 2 * width :]
+        lengths = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+        return flash_attn_varlen_func(*rows, *lengths, dropout_p, softmax_scale, causal, context=context)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Array,
+    kv: Array,
+    cu_seqlens_qo: Array,
+    cu_seqlens_kv: Array,
+    max_seqlen_qo: int,
+    max_seqlen_kv: int,
+    head_dim_qk: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    deterministic: bool = False,
+    is_varlen: bool = True,
+    *,
+    context: Context | None = None,
+) -> tuple[Array, Array]:
+    """`flash_attn_varlen_func` on rows [rows, G, head_dim_qk + Dv] that hold a key and a value."""
+    with called_as("flash_attn_varlen_kvpacked_func", dict.fromkeys("kv", "kv")):
+        channels = check_shape("kv", kv, _PACKED, None, None, None)[2]
+        width = integer_within("head_dim_qk", head_dim_qk, 1, channels - 1)
+        rows = q, kv[..., :width], kv[..., width:]
+        lengths = cu_seqlens_qo, cu_seqlens_kv, max_seqlen_qo, max_seqlen_kv
+        return flash_attn_varlen_func(*rows, *lengths, dropout_p, softmax_scale, causal, context=context)

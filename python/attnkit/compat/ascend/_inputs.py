@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,9 @@ from .._translate import (
     check_integers,
     check_shape,
     checks_values,
-    full,
+    integer,
     library,
+    offsets_ending_at,
     on_host,
     to_numpy,
 )
@@ -27,9 +27,15 @@ _STRIP_BYTES = 32
 _LAYOUTS: dict[object, Layout] = {0: Layout.BSND, 1: Layout.BNSD} | {layout.name: layout for layout in Layout}
 
 
-def check_range(name: str, value: int, least: int, most: int) -> None:
-    if not isinstance(value, Integral) or not least <= value <= most:
-        raise BadArgumentError(name, f"is {value!r}, expected {least} to {most}")
+def unless_empty(given: Any) -> Any:
+    """Ascend's callers pass an empty tensor or list, as well as None, for what they leave out."""
+    size = len(given) if isinstance(given, (list, tuple)) else math.prod(shape_of(given))
+    return None if size == 0 else given
+
+
+def check_choice(name: str, value: object, *allowed: object) -> None:
+    if value not in allowed:
+        raise BadArgumentError(name, f"is {value!r}, expected {' or '.join(map(repr, dict.fromkeys(allowed)))}")
 
 
 def mode(name: str, given: int | str | None, modes: Mapping[str, int]) -> int:
@@ -38,14 +44,16 @@ def mode(name: str, given: int | str | None, modes: Mapping[str, int]) -> int:
         return next(iter(modes.values()))
     if isinstance(given, str) and given in modes:
         return modes[given]
-    if isinstance(given, Integral) and given in modes.values():
-        return int(given)
+    if not isinstance(given, str) and (number := integer(name, given)) in modes.values():
+        return number
     raise BadArgumentError(name, f"is {given!r}, expected one of {dict(modes)}, by name or number")
 
 
 def layout_named(given: int | str | Layout) -> Layout:
     if isinstance(given, Layout):
         return given
+    if not isinstance(given, str):
+        given = integer("input_layout", given)
     if given not in _LAYOUTS:
         raise BadArgumentError("input_layout", f"is {given!r}, expected 'BSND' (0), 'BNSD' (1) or 'NZ'")
     return _LAYOUTS[given]
@@ -56,7 +64,7 @@ def used_if(switch: str, value: object, used: bool, /, **inputs: Array) -> None:
     for name, given in inputs.items():
         if used and given is None:
             raise BadArgumentError(name, f"is required with {switch} {value}")
-        if not used and given is not None and math.prod(given.shape if torch_of(given) else np.shape(given)) > 0:
+        if not used and unless_empty(given) is not None:
             raise BadArgumentError(name, f"has no use with {switch} {value}")
 
 
@@ -89,6 +97,8 @@ def _nz_view(name: str, data: Array, heads: int, width: int | None) -> Array:
 
 def cache_data(name: str, data: Array, layout: Layout, heads: int, width: int | None) -> Array:
     """A view of a cache in the form that `layout` has natively. `width` is None if the cache decides it."""
+    if heads == 1 and len(shape_of(data)) == 3:  # [N, P, D]
+        data = data[:, None] if layout is Layout.BNSD else data[:, :, None]
     if layout is Layout.BNSD:
         check_shape(name, data, "[pages, kv_heads, page_size, channels]", None, heads, None, width)
     elif layout is Layout.BSND:
@@ -130,6 +140,14 @@ class Sequences:
     """None if each sequence has one row of q."""
     rows: int | None
     """How many rows of q belong to a sequence, if the host knows."""
+    longest: int | None
+    """The most keys that a sequence has, if the host knows."""
+
+    def check_table(self, name: str, table: Array, cache: Cache) -> None:
+        """A native call on a GPU would cut the lengths to the table's reach, since it cannot read them."""
+        reach = table.shape[-1] * cache.data.shape[1 if cache.layout is Layout.BSND else -2]
+        if self.longest is not None and self.longest > reach:
+            raise BadArgumentError(name, f"is too narrow: it reaches {reach} keys, but a sequence has {self.longest}")
 
 
 def _check_sequences(lengths: Any, queries: Any, rows: int, q_rows: int) -> None:
@@ -156,8 +174,8 @@ def compact(
     lengths = integers("context_lens", context_lens, "[batch]", None, q)
     plain_decode = heads is None and q_lens is None and run_status is None
     readable = on_host(lengths) and not is_traced(lengths)
-    if plain_decode and readable and len(lengths) == len(q) and to_numpy(lengths).min(initial=1) > 0:
-        return Sequences(beside(q, lengths), None, len(q))
+    if plain_decode and readable and len(lengths) == len(q) and (host := to_numpy(lengths)).min(initial=1) > 0:
+        return Sequences(beside(q, "context_lens", lengths), None, len(q), int(host.max(initial=0)))
     batch = len(lengths) // (heads or 1)
     if len(lengths) % (heads or 1) != 0:
         raise BadArgumentError("context_lens", f"has {len(lengths)} entries, expected {heads} for each sequence")
@@ -169,17 +187,18 @@ def compact(
         raise BadArgumentError("context_lens", "and the other lengths must be on the host, as the queries are")
     checked = all(checks_values(values, context) for values in present)
     lengths, queries, status = (
-        None if values is None else to_numpy(values) if checked else beside(q, values) for values in given
+        None if values is None else to_numpy(values) if checked else beside(q, name, values)
+        for name, values in zip(("context_lens", "q_lens", "batch_run_status"), given, strict=True)
     )
 
     assert lengths is not None
     if status is not None:
         lengths = lengths * (status != 0)[:, None]
     queries = cast(lengths[:, 0] > 0, "int64") * (1 if queries is None else queries)
-    rows = int(queries.sum()) if checked else None
+    rows, longest = (int(queries.sum()), int(lengths.max(initial=0))) if checked else (None, None)
     if rows is not None:
         _check_sequences(lengths, queries, rows, len(q))
     offsets = None
     if not (checked and batch == len(q) and (queries == 1).all()):
-        offsets = beside(q, library(queries).concatenate([full(queries, (1,), 0), queries.cumsum(0)]))
-    return Sequences(beside(q, lengths if heads else lengths[:, 0]), offsets, rows)
+        offsets = beside(q, "context_lens", offsets_ending_at(queries.cumsum(0)))
+    return Sequences(beside(q, "context_lens", lengths if heads else lengths[:, 0]), offsets, rows, longest)

@@ -13,11 +13,14 @@ from .._translate import (
     check_device,
     check_integers,
     check_shape,
+    check_stream,
     check_type,
+    integer,
+    integer_within,
     library,
     owners,
 )
-from ._inputs import Sequences, cache_data, check_range, compact, integers, mode, used_if
+from ._inputs import Sequences, cache_data, compact, integers, mode, unless_empty, used_if
 from ._masks import spec_mask
 
 _MASK_TYPES = {"undefined": 0, "mask_type_spec": 1, "mask_type_free": 2, "mask_type_causal_mask": 3}
@@ -41,7 +44,8 @@ _NAMES = {
 
 def _lift_masks(options: dict[str, Any], q: Array, sequences: Sequences, status: Any) -> None:
     """Where the status is 0, zeroes the mask and moves each query to the last position, which sees every key."""
-    masked = beside(q, integers("mask_use_status", status, "[batch]", len(sequences.kv_lens), q)) != 0
+    status = integers("mask_use_status", status, "[batch]", len(sequences.kv_lens), q)
+    masked = beside(q, "mask_use_status", status) != 0
     where = library(q).where
     if (offsets := sequences.cu_seqlens_q) is not None and len(q) > 0:
         requests, places = owners(offsets, len(q))
@@ -76,6 +80,7 @@ def npu_multi_head_latent_attention(
     output: Array | None = None,
     lse: Array | None = None,
     context: Context | None = None,
+    workspace: Array | None = None,
 ) -> Any:
     """MLA of `q_nope` [T, H, 512] and `q_rope` [T, H, 64] over the pages of `ctkv` and `k_rope`.
 
@@ -96,16 +101,17 @@ def npu_multi_head_latent_attention(
         used_if("cache_mode", cache_mode, int8, qk_descale=qk_descale, pv_descale=pv_descale)
         if mask_type <= 1:
             used_if("mask_type", mask_type, mask_type == 1, mask=mask)
-        elif mask is not None and len(getattr(mask, "shape", ())) > 2:
+        elif unless_empty(mask) is not None and len(getattr(mask, "shape", ())) > 2:
             check_shape("mask", mask, "one causal template [rows, columns]", None, None)
         if not with_lse:
             used_if("calc_type", calc_type, False, lse=lse)
 
         tokens, heads, width = check_shape("q_nope", q_nope, "[tokens, heads, channels]", None, None, None)
+        check_stream(q_nope, context)
         rope_width = check_shape("q_rope", q_rope, "[tokens, heads, channels]", tokens, heads, None)[2]
-        if q_headnum != heads:
+        if integer("q_headnum", q_headnum) != heads:
             raise BadArgumentError("q_headnum", f"is {q_headnum}, but q_nope has {heads} heads")
-        check_range("kv_headnum", kv_headnum, 0, heads)
+        kv_headnum = integer_within("kv_headnum", kv_headnum, 0, heads)
         layout = Layout.BSND if cache_mode == _CACHE_MODES["krope_ctkv"] else Layout.NZ
         check_type("q_nope", q_nope, "int8" if int8 else dtype_of(q_rope))
         check_type("ctkv", ctkv, dtype_of(q_nope))
@@ -117,6 +123,7 @@ def npu_multi_head_latent_attention(
         )
         sequences = compact(q_nope, context_lens, qseqlen if multi_token else None, None, None, context)
         check_integers("block_tables", block_tables, "[batch, pages]", len(sequences.kv_lens), None)
+        sequences.check_table("block_tables", block_tables, cache)
         if output is not None:
             check_shape("output", output, "[tokens, heads, channels]", tokens, heads, width)
         if with_lse and lse is not None:
@@ -127,7 +134,7 @@ def npu_multi_head_latent_attention(
         options: dict[str, Any] = {"causal": multi_token and (mask_type >= 2 or int8 or heads == _ALWAYS_CAUSAL_HEADS)}
         if mask_type == 1:
             options["mask"] = spec_mask(mask, q_nope, sequences)
-        if mask_use_status is not None:
+        if unless_empty(mask_use_status) is not None:
             _lift_masks(options, q_nope, sequences, mask_use_status)
         if int8:
             check_shape("qk_descale", qk_descale, "[heads]", heads)

@@ -1,17 +1,17 @@
 """vllm-ascend's `mla_preprocess`. Every matrix is read where it lies."""
 
-import math
 from dataclasses import replace
 
 from ... import _preprocess
 from ..._arrays import is_traced, last_extent, shape_of, torch_of
 from ..._mla_weights import MlaWeights, Projection, WeightLayout
 from ..._types import Array, Cache, Context, Layout, Pairing
-from .._translate import BadArgumentError, called_as, cast, check_shape, check_type
-from ._inputs import cache_data, mode
+from .._translate import BadArgumentError, called_as, cast, check_shape, check_stream, check_type
+from ._inputs import cache_data, mode, unless_empty
 
 _CACHE_MODES = {"krope_ctkv": 1, "kvcache": 0, "int8_nzcache": 2, "nzcache": 3}
 _QUANT_MODES = {"per_token_quant_symm": 1, "per_tensor_quant_asymm": 0, "per_token_quant_asymm": 2, "no_quant": 3}
+_EPSILON = 1e-6
 _NAMES = {
     "hidden": "hiddenState",
     "cache": "kv_cache",
@@ -46,13 +46,15 @@ _WEIGHT_NAMES = {
 }
 
 
-def _used(array: Array | None) -> Array | None:
-    """Ascend's callers pass an empty tensor for what they leave out."""
-    return None if hasattr(array, "shape") and math.prod(shape_of(array)) == 0 else array
+def _angles(table: Array | None) -> Array | None:
+    """[T, Dr], which vllm-ascend also passes as [T, 1, 1, Dr]."""
+    if table is not None and len(shape_of(table)) == 4 and shape_of(table)[1:3] == (1, 1):
+        table = table[:, 0, 0]
+    return unless_empty(table)
 
 
 def _required(name: str, array: Array | None, switch: str) -> Array:
-    if _used(array) is None:
+    if unless_empty(array) is None:
         raise BadArgumentError(name, f"is required with {switch}")
     return array
 
@@ -70,7 +72,7 @@ def _projection(name: str, index: int, weight: Array, rows: int, quant: int, des
         return Projection(weight, layout=layout)
     check_type(name, weight, "int8")
     check_shape(f"descale{index}", _required(f"descale{index}", descale, "int8 weights"), "[rows]", rows)
-    bias = _used(bias) if quant == _QUANT_MODES["per_tensor_quant_asymm"] else None
+    bias = unless_empty(bias) if quant == _QUANT_MODES["per_tensor_quant_asymm"] else None
     if bias is not None:
         check_shape(f"bias{index}", bias, "[rows]", rows)
         check_type(f"bias{index}", bias, "int32")
@@ -98,7 +100,7 @@ def _cache(cache_mode: int, data: Array, rope: Array, scale: Array, rank: int, r
 
 
 def _check_same(name: str, out: Array, cache_name: str, cache: Array) -> None:
-    if out is cache or _used(out) is None or is_traced(out):
+    if out is cache or unless_empty(out) is None or is_traced(out):
         return
     addresses = {each.data_ptr() if torch_of(each) else each.ctypes.data for each in (out, cache)}
     if len(addresses) > 1 or shape_of(out) != shape_of(cache):
@@ -139,8 +141,8 @@ def mla_preprocess(
     *,
     gamma0: Array | None = None,
     beta0: Array | None = None,
-    input_epsilon: float = 1e-6,
-    latent_epsilon: float = 1e-6,
+    input_epsilon: float = _EPSILON,
+    latent_epsilon: float = _EPSILON,
     context: Context | None = None,
 ) -> tuple[Array, Array, Array, Array, Array]:
     """Fills and returns (q_out0, kv_cache_out0, q_out1, kv_cache_out1, inner_out).
@@ -151,6 +153,7 @@ def mla_preprocess(
     packed = isinstance(wdqkv, MlaWeights)
     names = {f"weights.{ours}": f"wdqkv.{ours}" if packed else theirs for ours, theirs in _WEIGHT_NAMES.items()}
     with called_as("mla_preprocess", _NAMES | names):
+        check_stream(hiddenState, context)
         caching, quant = mode("cache_mode", cache_mode, _CACHE_MODES), mode("quant_mode", quant_mode, _QUANT_MODES)
         if quant == _QUANT_MODES["per_token_quant_asymm"]:
             raise BadArgumentError("quant_mode", "is per_token_quant_asymm, which Ascend names but does not define")
@@ -168,35 +171,38 @@ def mla_preprocess(
             beside |= {"quant_scale0": quant_scale0, "quant_offset0": quant_offset0}
             beside |= {"quant_scale1": quant_scale1, "quant_offset1": quant_offset1}
             for name, given in beside.items():
-                if _used(given) is not None:
+                if unless_empty(given) is not None:
                     raise BadArgumentError(name, "has no use beside an MlaWeights, which holds all the weights")
+            for name, epsilon in (("input_epsilon", input_epsilon), ("latent_epsilon", latent_epsilon)):
+                if epsilon not in (_EPSILON, getattr(wdqkv, name)):
+                    raise BadArgumentError(name, f"is {epsilon}, but the MlaWeights has {getattr(wdqkv, name)}")
             weights = wdqkv
         else:
             strips = len(shape_of(wuk)) == 4
             heads, *_, plain, _ = check_shape("wuk", wuk, "[heads, plain, kv_rank]", *[None] * (4 if strips else 3))
             kv_rows, q_rows = rank + rotary, heads * (plain + rotary)
-            q_rank = 0 if _used(wuq) is None else check_shape("gamma1", gamma1, "[q_rank]", None)[0]
+            q_rank = 0 if unless_empty(wuq) is None else check_shape("gamma1", gamma1, "[q_rank]", None)[0]
             down = _projection("wdqkv", 0, wdqkv, kv_rows + (q_rank or q_rows), quant, descale0, bias0)
             query = _rows(down, slice(kv_rows, None))
             fixed = {}
             if quant == _QUANT_MODES["per_tensor_quant_asymm"]:
                 switch = "quant_mode per_tensor_quant_asymm"
                 fixed = {"hidden_scale": _required("quant_scale0", quant_scale0, switch)}
-                fixed["hidden_offset"] = _used(quant_offset0)
+                fixed["hidden_offset"] = unless_empty(quant_offset0)
                 if q_rank:
                     fixed["q_latent_scale"] = _required("quant_scale1", quant_scale1, switch)
-                    fixed["q_latent_offset"] = _used(quant_offset1)
-            if not q_rank and _used(gamma1) is not None:
+                    fixed["q_latent_offset"] = unless_empty(quant_offset1)
+            if not q_rank and unless_empty(gamma1) is not None:
                 raise BadArgumentError("wuq", "is required beside gamma1")
             weights = MlaWeights(
                 kv_down=_rows(down, slice(kv_rows)),
                 q_down=query if q_rank else None,
                 q_up=_projection("wuq", 1, wuq, q_rows, quant, descale1, bias1) if q_rank else query,
                 k_up=Projection(wuk, layout=WeightLayout.NZ if strips else WeightLayout.PLAIN),
-                input_norm=_used(gamma0),
-                input_norm_bias=_used(beta0),
-                q_norm=_used(gamma1),
-                q_norm_bias=_used(beta1),
+                input_norm=unless_empty(gamma0),
+                input_norm_bias=unless_empty(beta0),
+                q_norm=unless_empty(gamma1),
+                q_norm_bias=unless_empty(beta1),
                 kv_norm=gamma2,
                 input_epsilon=input_epsilon,
                 latent_epsilon=latent_epsilon,
@@ -214,8 +220,8 @@ def mla_preprocess(
         _preprocess.mla_preprocess(
             hiddenState,
             weights,
-            _used(cos),
-            _used(sin),
+            _angles(cos),
+            _angles(sin),
             cache,
             slotmapping,
             out=q_out0,

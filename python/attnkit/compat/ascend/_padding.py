@@ -1,7 +1,5 @@
 """ATB's `unpad` and `pad`, and MindIE-SD's laser attention."""
 
-from numbers import Integral
-
 import numpy as np
 
 from ... import _preprocess
@@ -15,10 +13,13 @@ from .._translate import (
     cast,
     check_integers,
     check_shape,
+    check_stream,
     check_type,
     checks_values,
+    integer,
     to_numpy,
 )
+from ._inputs import unless_empty
 
 _NO_PADDED_KEYS = 2**31 - 1
 
@@ -38,6 +39,8 @@ def unpad(
     with called_as("unpad", {"padded": "input_ids", "lens": "seq_len"}):
         batch, places = check_shape("input_ids", input_ids, "[batch, places]", None, None)
         check_integers("seq_len", seq_len, "[batch, 1]", batch, 1)
+        check_stream(input_ids, context)
+        cum_offsets_now, token_num = unless_empty(cum_offsets_now), unless_empty(token_num)
         if cum_offsets_now is not None:
             check_integers("cum_offsets_now", cum_offsets_now, "[batch, 1]", batch, 1)
         if token_num is not None:
@@ -66,6 +69,7 @@ def pad(
     """Each sequence's last row of `tmp_out` [n, E]. `padding_offset` and `input_ids` give only their shapes."""
     with called_as("pad", {"packed": "tmp_out", "lens": "seq_len"}):
         check_shape("tmp_out", tmp_out, "[tokens, channels]", None, None)
+        check_stream(tmp_out, context)
         check_shape("padding_offset", padding_offset, "[1, tokens]", 1, None)
         batch, places = check_shape("input_ids", input_ids, "[batch, places]", None, None)
         check_integers("seq_len", seq_len, "[batch, 1]", batch, 1)
@@ -79,7 +83,8 @@ def la_preprocess(
 ) -> tuple[Array, Array, Array]:
     """[B, S, N, D] to float16 [B, N, S', D], with S' a multiple of `align_len`."""
     with called_as("la_preprocess", {"q": "query", "k": "key", "v": "value", "align": "align_len"}):
-        return _preprocess.la_preprocess(query, key, value, align=align_len, context=context)
+        check_stream(query, context)
+        return _preprocess.la_preprocess(query, key, value, align=integer("align_len", align_len), context=context)
 
 
 def la(
@@ -106,7 +111,7 @@ def la(
     """
     with called_as("la", {"q": "query", "k": "key", "v": "value", "scale": "scale_value"}):
         for name, mask in (("atten_mask", atten_mask), ("alibi_mask", alibi_mask), ("drop_mask", drop_mask)):
-            if mask is not None:
+            if unless_empty(mask) is not None:
                 raise BadArgumentError(name, "is given, but laser attention takes no masks: use attnkit.attention")
         if input_layout != "BNSD":
             raise BadArgumentError("input_layout", f"is {input_layout!r}, expected 'BNSD'")
@@ -114,11 +119,12 @@ def la(
             raise BadArgumentError("keep_prob", f"is {keep_prob}, but there is no dropout")
         meaning = "[batch, heads, tokens, channels]"
         batch, heads, tokens, width = check_shape("query", query, meaning, None, None, None, None)
+        check_stream(query, context)
         check_type("query", query, "float16")
         _, kv_heads, keys, _ = check_shape("key", key, meaning, batch, None, None, width)
         value_width = check_shape("value", value, meaning, batch, kv_heads, keys, None)[3]
-        if pre_tokens != _NO_PADDED_KEYS:
-            if not isinstance(pre_tokens, Integral) or not 0 <= pre_tokens <= keys:
+        if (pre_tokens := integer("pre_tokens", pre_tokens)) != _NO_PADDED_KEYS:
+            if not 0 <= pre_tokens <= keys:
                 raise BadArgumentError("pre_tokens", f"is {pre_tokens!r}, expected a count of padded keys: 0 to {keys}")
             keys -= pre_tokens
         out = empty("la", query, (batch, heads, tokens, value_width), "float32")

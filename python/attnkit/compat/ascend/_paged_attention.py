@@ -6,9 +6,19 @@ from typing import Any
 from ... import _attention as native
 from ..._arrays import cache_width, dtype_of, empty, is_among
 from ..._types import Array, Cache, Context, Layout
-from .._translate import BadArgumentError, called_as, check_device, check_integers, check_shape, check_type
+from .._translate import (
+    BadArgumentError,
+    called_as,
+    check_device,
+    check_integers,
+    check_shape,
+    check_stream,
+    check_type,
+    integer,
+    integer_within,
+)
 from . import _masks
-from ._inputs import cache_data, check_range, compact, has_nz_shape, layout_named, leading_channels, used_if
+from ._inputs import cache_data, compact, has_nz_shape, layout_named, leading_channels, used_if
 
 _INT8_CACHE, _INT8_OFFLINE, _INT8_ONLINE = 1, 2, 3  # quant_type
 _RAZOR_ROPE = 2  # compress_type
@@ -49,7 +59,8 @@ def _int8_scales(heads: int, k_descale: Array, v_descale: Array, p_scale: Array 
 
 
 def _int8_output(q: Array, width: int, out: Array | None, out_data_type: int | None) -> Array:
-    if out is not None and out_data_type in (None, -1):
+    out_data_type = -1 if out_data_type is None else integer("out_data_type", out_data_type)
+    if out is not None and out_data_type == -1:
         return out
     if out_data_type not in _OUT_TYPES:
         raise BadArgumentError("out_data_type", f"is {out_data_type}, expected 1 (float16) or 27 (bfloat16)")
@@ -110,17 +121,18 @@ def paged_attention(
     A sequence of length 0 owns no row of q. With `return_lse` the result is `(out, lse)`, where lse is float32 [T, H].
     """
     with called_as("paged_attention", _NAMES):
-        check_range("mask_type", mask_type, 0, 5)
-        check_range("quant_type", quant_type, 0, 3)
-        check_range("compress_type", compress_type, 0, 2)
-        check_range("calc_type", calc_type, 0, 1)
-        check_range("scale_type", scale_type, 0, 1)
+        mask_type = integer_within("mask_type", mask_type, 0, 5)
+        quant_type = integer_within("quant_type", quant_type, 0, 3)
+        compress_type = integer_within("compress_type", compress_type, 0, 2)
+        calc_type = integer_within("calc_type", calc_type, 0, 1)
+        scale_type = integer_within("scale_type", scale_type, 0, 1)
         _, heads, width = check_shape("q", q, "[tokens, heads, channels]", None, None, None)
-        check_range("mla_v_head_size", mla_v_head_size, 0, width)
-        check_range("kv_head_num", kv_head_num, 0, heads)
+        check_stream(q, context)
+        mla_v_head_size = integer_within("mla_v_head_size", mla_v_head_size, 0, width)
+        kv_head_num = integer_within("kv_head_num", kv_head_num, 0, heads)
         combined, int8_q = mla_v_head_size > 0, quant_type in (_INT8_OFFLINE, _INT8_ONLINE)
         kv_heads = kv_head_num or (1 if combined else max(heads, 1))
-        if not is_among(head_num, 0, heads):
+        if not is_among(integer("head_num", head_num), 0, heads):
             raise BadArgumentError("head_num", f"is {head_num}, but q has {heads} heads")
         if heads % kv_heads != 0:
             raise BadArgumentError("kv_head_num", f"is {kv_heads}, which does not divide the {heads} heads of q")
@@ -164,6 +176,7 @@ def paged_attention(
             table = table.reshape(batch, kv_heads, columns)
         else:
             check_integers("block_table", table, "[batch, pages]", batch, None)
+        sequences.check_table("block_table", table, keys)
 
         options = _masks.mask_options(mask_type, mask, q, sequences, multi_token=calc_type == 1)
         if mask_type == _masks.SPEC and combined and calc_type == 1 and dtype_of(q) == "bfloat16":

@@ -7,8 +7,19 @@ import numpy as np
 from ..._arrays import dtype_of
 from ..._caches import write_kv
 from ..._types import Array, Cache, Context, Layout
-from .._translate import BadArgumentError, beside, called_as, cast, check_shape, check_type, full, to_numpy
-from ._inputs import cache_data, check_range, has_nz_shape, integers, layout_named, used_if
+from .._translate import (
+    BadArgumentError,
+    beside,
+    called_as,
+    cast,
+    check_shape,
+    check_stream,
+    check_type,
+    full,
+    integer_within,
+    to_numpy,
+)
+from ._inputs import cache_data, has_nz_shape, integers, layout_named, used_if
 
 _K_ONLY, _NZ = 1, 2  # kv_cache_cfg
 _MERGE = 2  # compress_type
@@ -97,13 +108,14 @@ def reshape_and_cache(
     lengths on the host.
     """
     with called_as("reshape_and_cache", _NAMES):
-        check_range("compress_type", compress_type, 0, 2)
-        check_range("kv_cache_cfg", kv_cache_cfg, 0, 2)
+        compress_type = integer_within("compress_type", compress_type, 0, 2)
+        kv_cache_cfg = integer_within("kv_cache_cfg", kv_cache_cfg, 0, 2)
         with_values = kv_cache_cfg != _K_ONLY
         used_if("kv_cache_cfg", kv_cache_cfg, with_values, value=value, value_cache=value_cache)
         used_if("compress_type", compress_type, compress_type != 0, wins=wins, seq_len=seq_len)
         used_if("compress_type", compress_type, compress_type == _MERGE, offset_index=offset_index)
         tokens, heads, width = check_shape("key", key, "[tokens, kv_heads, channels]", None, None, None)
+        check_stream(key, context)
         cache_heads = 1 if compress_type else max(heads, 1)
         layout = layout_named(input_layout)
         if kv_cache_cfg == _NZ or (layout is Layout.BSND and has_nz_shape(key_cache, cache_heads, width)):
@@ -123,7 +135,8 @@ def reshape_and_cache(
         for name, rows in (("key", key), ("value", value)):
             if compression.merges and rows is not None:
                 check_type(name, rows, "float16", "bfloat16", "float32")
-        write_kv(key, value, keys, values, beside(key, compression.token_slots()), context=context)
+        write_kv(key, value, keys, values, beside(key, "slots", compression.token_slots()), context=context)
         if compression.merges:
             key_means, value_means = compression.means(key), None if value is None else compression.means(value)
-            write_kv(key_means, value_means, keys, values, beside(key, compression.mean_slots()), context=context)
+            mean_slots = beside(key, "slots", compression.mean_slots())
+            write_kv(key_means, value_means, keys, values, mean_slots, context=context)

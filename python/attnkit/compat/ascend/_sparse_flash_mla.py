@@ -16,13 +16,16 @@ from .._translate import (
     called_as,
     check_device,
     check_shape,
+    check_stream,
     check_type,
     checks_values,
     full,
+    integer,
+    integer_within,
     library,
     owners,
 )
-from ._inputs import check_range
+from ._inputs import check_choice, unless_empty
 
 _NO_MASK, _CAUSAL, _BAND = 0, 3, 4  # mask modes
 _PHYSICAL = 2  # topk_value_mode
@@ -45,15 +48,19 @@ _NAMES = {"q_lens": "seqused_q", "scale": "softmax_scale", "plan": "metadata"} |
 }
 
 
+def _number(name: str, given: int | None, default: int) -> int:
+    return default if given is None else integer(name, given)
+
+
+def _unless_placeholder(array: Array | None) -> Array | None:
+    """For streams, tables and index lists, which mean something when they are empty but have all their axes."""
+    return None if shape_of(array) == (0,) else array
+
+
 def _check_int32(name: str, array: Array | None, meaning: str, *extents: int | None) -> None:
     if array is not None:
         check_shape(name, array, meaning, *extents)
         check_type(name, array, "int32")
-
-
-def _check_choice(name: str, value: object, *allowed: object) -> None:
-    if value not in allowed:
-        raise BadArgumentError(name, f"is {value!r}, expected {' or '.join(map(repr, dict.fromkeys(allowed)))}")
 
 
 def _check_given(name: str, array: Array | None, needed: bool, when: str) -> None:
@@ -75,21 +82,39 @@ class _Side:
     used: Array | None
     topk_length: Array | None
     mask_mode: int
-    window: tuple[int, int] = (-1, -1)
-    ratio: int = 1
-    residual: Array | None = None
+    window: tuple[int, int]
+    ratio: int
+    residual: Array | None
+
+    @staticmethod
+    def of(
+        name: str,
+        lengths: tuple[Array | None, Array | None, Array | None],
+        mask_mode: int | None,
+        window: tuple[int | None, int | None] = (None, None),
+        ratio: int | None = None,
+        residual: Array | None = None,
+    ) -> "_Side":
+        """Checks the modes, and reads None and empty tensors as left out."""
+        mask_mode = _number(f"{name}_mask_mode", mask_mode, _NO_MASK)
+        check_choice(f"{name}_mask_mode", mask_mode, _NO_MASK, _CAUSAL, _BAND if name == "ori" else _CAUSAL)
+        left, right = _number("ori_win_left", window[0], -1), _number("ori_win_right", window[1], -1)
+        for side_name, side in (("ori_win_left", left), ("ori_win_right", right)):
+            if integer_within(side_name, side, -1, 2**63 - 1) != -1 and mask_mode != _BAND:
+                raise BadArgumentError(side_name, f"is {side}, but a window needs ori_mask_mode 4")
+        return _Side(
+            name=name,
+            offsets=unless_empty(lengths[0]),
+            used=unless_empty(lengths[1]),
+            topk_length=unless_empty(lengths[2]),
+            mask_mode=mask_mode,
+            window=(left, right),
+            ratio=integer_within("cmp_ratio", _number("cmp_ratio", ratio, 1), 1, _MAX_RATIO),
+            residual=unless_empty(residual),
+        )
 
     def argument(self, field: str) -> str:
         return _STREAM_NAMES[field].format(self.name)
-
-    def check_modes(self) -> None:
-        modes = (_NO_MASK, _CAUSAL, _BAND) if self.name == "ori" else (_NO_MASK, _CAUSAL)
-        _check_choice(f"{self.name}_mask_mode", self.mask_mode, *modes)
-        for name, side in zip(("ori_win_left", "ori_win_right"), self.window, strict=True):
-            check_range(name, side, -1, 2**63 - 1)
-            if side != -1 and self.mask_mode != _BAND:
-                raise BadArgumentError(name, f"is {side}, but a window needs ori_mask_mode 4")
-        check_range("cmp_ratio", self.ratio, 1, _MAX_RATIO)
 
     def check_absent(self, **others: Array | None) -> None:
         own = {"cu_seqlens_kv": self.offsets, "kv_lens": self.used, "index_lens": self.topk_length}
@@ -131,14 +156,15 @@ class _Side:
 
 
 def _check_layouts(layout_q: str, layout_kv: str) -> None:
-    _check_choice("layout_q", layout_q, "BSND", "TND")
-    _check_choice("layout_kv", layout_kv, layout_q, _PAGED)
+    check_choice("layout_q", layout_q, "BSND", "TND")
+    check_choice("layout_kv", layout_kv, layout_q, _PAGED)
 
 
 def _lower_stream(
     side: _Side, q: Array, batch: int, layout: str, physical: bool, rows: Array, indices: Array, table: Array
 ) -> KeyStream:
     *tokens, _, width = shape_of(q)
+    indices, table = _unless_placeholder(indices), _unless_placeholder(table)
     name, indexed, paged = side.argument("cache"), indices is not None, layout == _PAGED
     if layout == "TND":
         check_shape(name, rows, "[rows, kv_heads, channels]", None, 1, width)
@@ -159,9 +185,9 @@ def _lower_stream(
     _check_given(side.argument("cu_seqlens_kv"), side.offsets, layout == "TND", "with layout_kv TND")
     if not (physical and indexed):
         _check_given(side.argument("page_table"), table, paged, f"with layout_kv {_PAGED}")
-    if paged and side.needs_lengths(indexed):
+    if paged and side.needs_lengths(indexed) and batch > 0:
         _check_given(side.argument("kv_lens"), side.used, True, f"with layout_kv {_PAGED}")
-    if side.needs_residual:
+    if side.needs_residual and batch > 0:
         _check_given("cmp_residual_kv", side.residual, True, "with cmp_mask_mode 3 and a cmp_ratio above 1")
     lists = indices[..., 0, :] if indexed else None
     return side.stream(rows, lists, physical, page_table=table, kv_lens=side.used, cu_seqlens_kv=side.offsets)
@@ -218,41 +244,28 @@ def sparse_flash_mla(
     The scale defaults to 1. The LSE, [B, 1, Sq, H] or [1, T, H], includes the sink and is 0 for padded rows. Without
     `return_softmax_lse` it is a 0-d placeholder.
     """
-    ori = _Side(
-        name="ori",
-        offsets=cu_seqlens_ori_kv,
-        used=seqused_ori_kv,
-        topk_length=ori_topk_length,
-        mask_mode=ori_mask_mode,
-        window=(ori_win_left, ori_win_right),
-    )
-    cmp = _Side(
-        name="cmp",
-        offsets=cu_seqlens_cmp_kv,
-        used=seqused_cmp_kv,
-        topk_length=cmp_topk_length,
-        mask_mode=cmp_mask_mode,
-        ratio=cmp_ratio,
-        residual=cmp_residual_kv,
-    )
     with called_as("sparse_flash_mla", _NAMES):
         _check_layouts(layout_q, layout_kv)
-        _check_choice("topk_value_mode", topk_value_mode, 1, _PHYSICAL if layout_kv == _PAGED else 1)
-        ori.check_modes()
-        cmp.check_modes()
+        topk_value_mode = integer("topk_value_mode", topk_value_mode)
+        check_choice("topk_value_mode", topk_value_mode, 1, _PHYSICAL if layout_kv == _PAGED else 1)
+        window = ori_win_left, ori_win_right
+        ori = _Side.of("ori", (cu_seqlens_ori_kv, seqused_ori_kv, ori_topk_length), ori_mask_mode, window)
+        cmp_lengths = cu_seqlens_cmp_kv, seqused_cmp_kv, cmp_topk_length
+        cmp = _Side.of("cmp", cmp_lengths, cmp_mask_mode, ratio=cmp_ratio, residual=cmp_residual_kv)
+        cu_seqlens_q, seqused_q = unless_empty(cu_seqlens_q), unless_empty(seqused_q)
+        sinks, metadata, cmp_kv = unless_empty(sinks), unless_empty(metadata), _unless_placeholder(cmp_kv)
         packed = layout_q == "TND"
         if packed:
             shape = check_shape("q", q, "[tokens, heads, channels]", None, None, None)
         else:
             shape = check_shape("q", q, "[batch, tokens, heads, channels]", None, None, None, None)
+        check_stream(q, context)
         check_type("q", q, "float16", "bfloat16")
         if not 1 <= shape[-2] <= _MAX_HEADS or shape[-1] not in _KEY_WIDTHS:
             raise BadArgumentError("q", f"has shape {list(shape)}, expected 1 to 128 heads of 512 or 576 channels")
         _check_given("cu_seqlens_q", cu_seqlens_q, packed, "with layout_q TND")
         _check_int32("cu_seqlens_q", cu_seqlens_q, "[batch + 1]", None)
         batch = shape[0] if cu_seqlens_q is None else len(cu_seqlens_q) - 1
-        if batch < 0:
-            raise BadArgumentError("cu_seqlens_q", "is empty, expected [batch + 1]")
         _check_int32("seqused_q", seqused_q, "[batch]", batch)
         _check_int32("metadata", metadata, "[size]", None)
         if sinks is not None:
@@ -261,11 +274,11 @@ def sparse_flash_mla(
         common = (q, batch, layout_kv, topk_value_mode == _PHYSICAL)
         kv, extra = _lower_stream(ori, *common, ori_kv, ori_sparse_indices, ori_block_table), None
         if cmp_kv is None:
-            cmp.check_absent(indices=cmp_sparse_indices, page_table=cmp_block_table)
+            cmp.check_absent(indices=unless_empty(cmp_sparse_indices), page_table=unless_empty(cmp_block_table))
         else:
             extra = _lower_stream(cmp, *common, cmp_kv, cmp_sparse_indices, cmp_block_table)
-            _check_offsets_end("cu_seqlens_cmp_kv", cu_seqlens_cmp_kv, len(cmp_kv), context)
-        _check_offsets_end("cu_seqlens_ori_kv", cu_seqlens_ori_kv, shape_of(ori_kv)[0], context)
+            _check_offsets_end("cu_seqlens_cmp_kv", cmp.offsets, len(cmp_kv), context)
+        _check_offsets_end("cu_seqlens_ori_kv", ori.offsets, shape_of(ori_kv)[0], context)
         _check_offsets_end("cu_seqlens_q", cu_seqlens_q, shape[0], context)
         for name, lengths in (("cu_seqlens_q", cu_seqlens_q), ("seqused_q", seqused_q)):
             if lengths is not None and return_softmax_lse and seqused_q is not None:
@@ -282,7 +295,7 @@ def sparse_flash_mla(
             scale=softmax_scale,
             sinks=sinks,
             lse=lse,
-            plan=metadata if metadata is not None and len(metadata) > 0 else None,
+            plan=metadata,
             context=context,
         )
     if not return_softmax_lse:
@@ -290,6 +303,10 @@ def sparse_flash_mla(
     if seqused_q is not None:
         lse = _zero_padded_rows(lse, cu_seqlens_q, seqused_q)
     return out, lse[None] if packed else lse[:, None]
+
+
+def _size(name: str, given: int | None) -> int:
+    return integer_within(name, _number(name, given, 0), 0, _MAX_LENGTH)
 
 
 def _stand_in(like: Array, dtype: str, *shape: int) -> Array:
@@ -353,61 +370,50 @@ def sparse_flash_mla_metadata(
     max_seqlen_cmp_kv: int | None = None,
     ori_topk: int | None = None,
     cmp_topk: int | None = None,
-    cmp_ratio: int = 1,
-    ori_mask_mode: int = 0,
-    cmp_mask_mode: int = 0,
-    ori_win_left: int = -1,
-    ori_win_right: int = -1,
-    layout_q: str = "BSND",
-    layout_kv: str = "BSND",
-    has_ori_kv: bool = True,
-    has_cmp_kv: bool = True,
+    cmp_ratio: int | None = 1,
+    ori_mask_mode: int | None = 0,
+    cmp_mask_mode: int | None = 0,
+    ori_win_left: int | None = -1,
+    ori_win_right: int | None = -1,
+    layout_q: str | None = "BSND",
+    layout_kv: str | None = "BSND",
+    has_ori_kv: bool | None = True,
+    has_cmp_kv: bool | None = True,
     context: Context | None = None,
 ) -> Array:
     """An int32 plan for the `sparse_flash_mla` calls that have these lengths, modes and shapes, on the lengths' device.
 
-    `*_topk` is the width of the index lists, or 0 for none. Under BSND the maxima are the tensors' extents. If the
-    arguments leave the work open, the plan is empty, and a call that is given it plans for itself.
+    `*_topk` is the width of the index lists, or 0 for none. Under BSND the maxima are the tensors' extents. None
+    means an argument's default. If the arguments leave the work open, the plan is empty, and a call that is given it
+    plans for itself.
     """
-    ori = _Side(
-        name="ori",
-        offsets=cu_seqlens_ori_kv,
-        used=seqused_ori_kv,
-        topk_length=ori_topk_length,
-        mask_mode=ori_mask_mode,
-        window=(ori_win_left, ori_win_right),
-    )
-    cmp = _Side(
-        name="cmp",
-        offsets=cu_seqlens_cmp_kv,
-        used=seqused_cmp_kv,
-        topk_length=cmp_topk_length,
-        mask_mode=cmp_mask_mode,
-        ratio=cmp_ratio,
-        residual=cmp_residual_kv,
-    )
     with called_as("sparse_flash_mla_metadata", _NAMES):
-        check_range("num_heads_q", num_heads_q, 1, _MAX_HEADS)
-        _check_choice("num_heads_kv", num_heads_kv, 1)
-        _check_choice("head_dim", head_dim, *_KEY_WIDTHS)
-        _check_choice("has_ori_kv", has_ori_kv, True)
+        num_heads_q = integer_within("num_heads_q", num_heads_q, 1, _MAX_HEADS)
+        check_choice("num_heads_kv", integer("num_heads_kv", num_heads_kv), 1)
+        check_choice("head_dim", head_dim := integer("head_dim", head_dim), *_KEY_WIDTHS)
+        check_choice("has_ori_kv", has_ori_kv is None or has_ori_kv, True)
+        layout_q, layout_kv = "BSND" if layout_q is None else layout_q, "BSND" if layout_kv is None else layout_kv
         _check_layouts(layout_q, layout_kv)
-        sizes = {"batch_size": batch_size, "max_seqlen_q": max_seqlen_q, "ori_topk": ori_topk, "cmp_topk": cmp_topk}
-        sizes |= {"max_seqlen_ori_kv": max_seqlen_ori_kv, "max_seqlen_cmp_kv": max_seqlen_cmp_kv}
-        for name, size in sizes.items():
-            check_range(name, size or 0, 0, _MAX_LENGTH)
-        ori.check_modes()
-        cmp.check_modes()
-        if not has_cmp_kv:
+        batch_size, max_seqlen_q = _size("batch_size", batch_size), _size("max_seqlen_q", max_seqlen_q)
+        window = ori_win_left, ori_win_right
+        ori = _Side.of("ori", (cu_seqlens_ori_kv, seqused_ori_kv, ori_topk_length), ori_mask_mode, window)
+        cmp_lengths = cu_seqlens_cmp_kv, seqused_cmp_kv, cmp_topk_length
+        cmp = _Side.of("cmp", cmp_lengths, cmp_mask_mode, ratio=cmp_ratio, residual=cmp_residual_kv)
+        cu_seqlens_q, seqused_q = unless_empty(cu_seqlens_q), unless_empty(seqused_q)
+        streams = [
+            (ori, _size("max_seqlen_ori_kv", max_seqlen_ori_kv), _size("ori_topk", ori_topk)),
+            (cmp, _size("max_seqlen_cmp_kv", max_seqlen_cmp_kv), _size("cmp_topk", cmp_topk)),
+        ]
+        if not (has_cmp_kv is None or has_cmp_kv):
             cmp.check_absent()
-        streams = [(ori, max_seqlen_ori_kv, ori_topk), (cmp, max_seqlen_cmp_kv, cmp_topk)][: 2 if has_cmp_kv else 1]
+            streams = streams[:1]
         sides, packed = [side for side, _, _ in streams], layout_q == "TND"
 
-        offsets = [a for a in (cu_seqlens_q, cu_seqlens_ori_kv, cu_seqlens_cmp_kv) if a is not None]
-        lengths = [a for a in (seqused_q, seqused_ori_kv, seqused_cmp_kv, cmp_residual_kv) if a is not None]
-        lists = [a for a in (ori_topk_length, cmp_topk_length) if a is not None]
+        offsets = [a for a in (cu_seqlens_q, ori.offsets, cmp.offsets) if a is not None]
+        lengths = [a for a in (seqused_q, ori.used, cmp.used, cmp.residual) if a is not None]
+        lists = [a for a in (ori.topk_length, cmp.topk_length) if a is not None]
         counts = [len(a) - 1 for a in offsets if shape_of(a)] + [len(a) for a in lengths if shape_of(a)]
-        batch = batch_size or (max(counts[0], 0) if counts else None)
+        batch = batch_size or (counts[0] if counts else None)
         _check_int32("cu_seqlens_q", cu_seqlens_q, "[batch + 1]", None if batch is None else batch + 1)
         _check_int32("seqused_q", seqused_q, "[batch]", batch)
         if not packed:
@@ -421,6 +427,7 @@ def sparse_flash_mla_metadata(
         if like is None:
             arrays: Any = sys.modules.get("torch") or np
             return arrays.empty(0, dtype=arrays.int32)
+        check_stream(like, context)
         tokens: tuple[int | None, ...] = (None,) if packed else (batch, max_seqlen_q or None)
         if cu_seqlens_q is not None:
             indexed = any(topk for _, _, topk in streams)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..._arrays import empty
 from ..._types import Array, Context
 from .._translate import BadArgumentError, called_as
 from ._masks import SPEC
@@ -48,6 +49,11 @@ def _npu_paged_attention(
     """Decodes one token per sequence. `workspace` is sized for Ascend's kernels, and is not used."""
     inputs = (query, key_cache, value_cache, block_table, context_lens)
     _attend("_npu_paged_attention", inputs, num_kv_heads, num_heads, scale_value, out, context=context)
+
+
+def _no_workspace(query: Array, *args: Any, **kwargs: Any) -> Array:
+    """An empty workspace for a call with these arguments. The calls here allocate what they need."""
+    return empty("", query, (0,), "uint8")
 
 
 def _npu_paged_attention_quant(

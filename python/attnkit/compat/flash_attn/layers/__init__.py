@@ -1,0 +1,1 @@
+"""The functions of `flash_attn.layers` that attnkit has."""
