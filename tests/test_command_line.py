@@ -1,6 +1,8 @@
 """`attnkit info`, `bench`, `verify` and `tables`. Nothing here depends on how long anything takes."""
 
 import json
+import os
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -10,7 +12,7 @@ import pytest
 
 import attnkit
 from attnkit.__main__ import main
-from attnkit._bench import attention, runner, sparse_attention, suite
+from attnkit._bench import attention, choices, commands, runner, sparse_attention, suite
 from attnkit._bench.case import Call, Case, row_error
 from attnkit._bench.device import Device, to_host, to_torch
 
@@ -140,23 +142,140 @@ def test_verify_fails_on_a_wrong_result(device, monkeypatch, capsys):
     assert "FAILED: wrong" in capsys.readouterr().out
 
 
+@pytest.fixture
+def refusal(tmp_path, monkeypatch, capsys):
+    """Gives the one line with which a command is refused. Nothing may have been measured, printed or written."""
+    monkeypatch.chdir(tmp_path)
+    for module, name in ((commands, "open_machine"), (runner, "measure"), (runner, "verify")):
+        monkeypatch.setattr(module, name, lambda *_: pytest.fail("work began"))
+
+    def run(arguments):
+        before = {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()}
+        status, (printed, complaint) = main(shlex.split(arguments)), capsys.readouterr()
+        assert (status, printed, len(complaint.splitlines())) == (2, "", 1), complaint
+        assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
+        return complaint
+
+    return run
+
+
+TINY = "bench gqa-decode --device cpu --shape requests=1 keys=64"
+
+
 @pytest.mark.parametrize(
     "arguments, message",
     [
+        ("", "required: COMMAND"),
+        ("time", "invalid choice: 'time'"),
+        ("info --all", "unrecognized arguments: --all"),
+        ("info 'two\nlines'", r"two\nlines"),
+        ("bench --threads", "expected one argument"),
+        ("bench --threads 0", "expected 1 to 4096"),
+        ("verify --threads -2", "expected 1 to 4096"),
+        *[(f"bench --seconds {text}", "expected a finite number") for text in ("-1", "nan", "inf", "soon")],
         ("bench nothing-*", "no case matches 'nothing-*'"),
+        ("verify rope-* nothing", "no case matches"),
         ("bench --device tpu", "there is no device 'tpu'"),
+        ("verify --device ''", "there is no device ''"),
         ("verify --kernel-set mmx", "has no kernel set 'mmx'"),
-        ("bench gqa-decode --shape colour=3", "gqa-decode has no 'colour'"),
+        ("bench --device cpu --kernel-set portable,", "has no kernel set ''"),
+        *[(f"bench --peers '{text}'", "expected 'none' alone") for text in ("trch", "", "torch,", "none,torch")],
+        ("bench --list --peers trch", "--peers has 'trch'"),
+        ("bench --device cpu --peers FlashMLA", "or some of torch"),
+        (f"{TINY} --peers torch/spda", "none of the cases has that variant"),
+        *[(f"bench --roofline {name}", "ends in .png or .svg") for name in ("x.txt", "x", "x.pgf")],
+        ("bench --roofline absent/x.png", "No such file"),
+        ("bench --json x.png --roofline ./x.png", "would both write"),
+        ("bench --json .", "Is a directory"),
+        ("bench --json absent/", "cannot write"),
+        ("bench --json ''", "cannot write"),
+        ("bench --json /proc/run.json", "cannot write"),
+        pytest.param(f"bench --json {'x' * 300}", "too long", id="long name"),
+        ("bench gqa-decode --shape colour=3 --shape keys=9", "gqa-decode has no 'colour'"),
+        ("bench gqa-decode --shape keys", "keys is '', expected a number"),
         ("bench gqa-decode --shape keys=many", "keys is 'many', expected a number"),
-        ("bench gqa-decode --shape keys=-1", "keys is -1, expected 0 or more"),
-        (f"tables {__file__}", "is not from `attnkit bench --json`"),
+        ("bench gqa-decode --shape keys=-1", "keys is -1, expected 1 or more"),
+        ("bench gqa-decode --shape kv_heads=0", "kv_heads is 0, expected 1 or more"),
+        ("bench gqa-decode --shape heads=4,8", "expected one number"),
+        ("bench gqa-decode --shape requests=9999999999", "below 2^30"),
+        ("bench preprocess-1 --shape packed=maybe", "expected true or false"),
+        ("bench preprocess-1 --shape weights=int4", "expected one of float, int8, fp8"),
+        *[(f"bench gqa-decode --shape {name}=bogus", "expected one of") for name in ("dtype", "storage", "layout")],
+        (f"{TINY} heads=7", "do not divide the 7 heads"),
+        (f"{TINY} width=600", "gqa-decode cannot take"),
+        (f"{TINY} tokens=65", "tokens <= keys"),
+        (f"{TINY} storage=fp8_v4", "gqa-decode cannot take"),
+        ("bench mla-mtp --shape page_size=0", "page_size must be 1 or more"),
+        ("bench v4-layer --shape context=3", "expected context >= 4"),
+        ("tables", "required: FILE"),
         ("tables absent.json", "No such file"),
+        ("tables .", "Is a directory"),
     ],
-    ids=lambda text: text.split("/")[0],
 )
-def test_a_wrong_command_line_is_explained(arguments, message, capsys):
-    assert main(arguments.split(maxsplit=1 if arguments.startswith("tables") else -1)) == 2
-    assert message in capsys.readouterr().err
+def test_a_wrong_command_line_gets_one_line_before_any_work(arguments, message, refusal):
+    assert message in refusal(arguments)
+
+
+def test_a_refusal_keeps_an_earlier_report(refusal, tmp_path):
+    (tmp_path / "run.json").write_text("earlier")
+    assert "trch" in refusal("bench --json run.json --roofline new.svg --peers trch")
+
+
+@pytest.mark.parametrize("module, option", [("matplotlib.figure", "--roofline x.png"), ("torch", "--peers torch")])
+def test_an_option_that_needs_a_missing_package_is_refused(module, option, refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert module.partition(".")[0] in refusal(f"bench {option}")
+
+
+RESULT = {"case": "a", "shape": {}, "kernel_set": "portable", "seconds": 1.0}
+REPORT = {"device": "cpu", "name": "n", "threads": 1, "date": "d", "versions": {}, "results": [RESULT]}
+BAD_REPORTS = {
+    "empty": b"",
+    "picture": b"\x89PNG\xff",
+    "nested": b"[" * 100_000,
+    "list": [],
+    "versions": REPORT | {"versions": []},
+    "threads": REPORT | {"threads": "many"},
+    "surrogate": REPORT | {"name": "\ud800"},
+    **{
+        field: REPORT | {"results": [RESULT | {field: value}]}
+        for field, value in {"seconds": "1", "case": 3, "peers": 3, "bytes": 10**400, "unknown": 0}.items()
+    },
+}
+
+
+@pytest.mark.parametrize("name", BAD_REPORTS)
+def test_tables_prints_nothing_if_one_file_is_no_report(name, refusal, tmp_path):
+    bad = BAD_REPORTS[name]
+    (tmp_path / "good").write_text(json.dumps(REPORT))
+    (tmp_path / "bad").write_bytes(bad if isinstance(bad, bytes) else json.dumps(bad).encode())
+    assert "bad is not from `attnkit bench --json`" in refusal("tables good bad")
+
+
+@pytest.mark.parametrize("command", ["info", "bench", "verify"])
+def test_a_bad_variable_gets_one_line(command):
+    environment = os.environ | {"ATTNKIT_CPU_ISA": "bogus"}
+    run = subprocess.run([sys.executable, "-m", "attnkit", command], env=environment, capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr.count("\n")) == (2, "", 1), run.stderr
+    assert run.stderr.startswith('attnkit: ATTNKIT_CPU_ISA is "bogus", expected one of')
+
+
+def test_verify_runs_a_kernel_set_on_the_devices_that_have_it(monkeypatch, capsys):
+    found = [attnkit.devices()[0], attnkit.DeviceInfo("cuda:0", "one that must not be opened", ("sm80",))]
+    monkeypatch.setattr(commands, "devices", lambda: found)
+    assert main(["verify", "merge-float16", "--kernel-set", "portable"]) == 0
+    assert "1 of 1" in capsys.readouterr().out
+    assert main(["verify", "index-float32", "--kernel-set", "sm80"]) == 2
+    assert "no device has both" in capsys.readouterr().err
+
+
+def test_peers_are_chosen_by_library_or_variant(bench, device):
+    chosen = "torch/sdpa" if device.type == "cpu" else "cuDNN/grouped"
+    _, _, (result,) = bench(f"gqa-decode --shape requests=1 keys=64 --peers {chosen}")
+    assert list(result["peers"]) == [chosen]
+    for case in suite.all_checks(device.type):
+        libraries = {name.partition("/")[0] for name in case.build(device, **case.shape).peers}
+        assert libraries <= choices.PEERS[device.type].keys(), case.name
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda"])

@@ -2,16 +2,16 @@
 
 import datetime
 import importlib.metadata
-import importlib.util
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from pathlib import Path
 
 from tqdm import tqdm
 
 from .._calls import devices
-from . import runner, suite
+from . import choices, runner, suite
 from .case import Case
 from .device import Device
 from .machine import open_machine
@@ -30,31 +30,20 @@ def _versions() -> dict[str, str]:
     return {"attnkit": installed.version if installed else "from source", **peers}
 
 
-def _open(name: str | None) -> Device:
-    """The first GPU by default, or else the CPU."""
-    found = devices()
-    if name is None:
-        return Device(found[min(1, len(found) - 1)])
-    for info in found:
-        if name in (info.device, info.device.partition(":")[0]):
-            return Device(info)
-    hint = " (a GPU needs a build with nvcc, a driver, and compute capability 8.0 or later)" * name.startswith("cuda")
-    raise UsageError(f"there is no device {name!r}, only {', '.join(info.device for info in found)}{hint}")
-
-
-def _kernel_sets(device: Device, chosen: str) -> list[str]:
-    available = device.info.kernel_sets
-    names = {"best": available[:1], "all": available}.get(chosen, chosen.split(","))
-    if unknown := [name for name in names if name not in available]:
-        raise UsageError(f"{device.info.device} has no kernel set {unknown[0]!r}, only {', '.join(available)}")
-    return list(dict.fromkeys(names))
-
-
 def _with_progress(cases: list[Case]) -> Iterator[Case]:
     with tqdm(cases, unit="case", leave=False, disable=None) as bar:
         for case in bar:
             bar.set_description(case.name)
             yield case
+
+
+def _check_roofline(picture: Path, figures: Path | None) -> None:
+    if figures and os.path.realpath(picture) == os.path.realpath(figures):
+        raise UsageError(f"--json and --roofline would both write {picture}")
+    try:
+        importlib.import_module("matplotlib.figure")
+    except (ImportError, ValueError) as error:  # a bad MPLBACKEND is a ValueError
+        raise UsageError(f"--roofline needs matplotlib, which does not load: {error}") from None
 
 
 def info(_: Namespace) -> int:
@@ -65,18 +54,18 @@ def info(_: Namespace) -> int:
 
 
 def bench(options: Namespace) -> int:
-    device = _open(options.device)
-    kernel_sets = _kernel_sets(device, options.kernel_set)
+    device = Device(choices.device(options.device))
+    (kernel_sets,) = choices.kernel_sets([device.info], options.kernel_set)
     cases = suite.select(suite.all_cases(device.type), options.cases)
     cases = [suite.reshape(case, options.shape) for case in cases if case.quick or options.cases or not options.quick]
+    wanted_peer = choices.peers(device, cases, options.peers)
+    if options.roofline:
+        _check_roofline(options.roofline, options.json)
     if options.list:
         print(table(["Case", "Shape"], [[case.name, suite.format_shape(suite.full_shape(case))] for case in cases]))
         return 0
-    if options.roofline and not importlib.util.find_spec("matplotlib"):
-        raise UsageError("--roofline needs matplotlib, which is not installed")
-
-    def wanted_peer(name: str) -> bool:
-        return any(fnmatchcase(name.lower(), f"{pattern.lower()}*") for pattern in options.peers.split(","))
+    if options.shape:
+        choices.check_shapes(device, cases, kernel_sets)
 
     machine = open_machine(device, options.threads)
     seconds = (
@@ -99,22 +88,35 @@ def bench(options: Namespace) -> int:
     return int(any(result.failure for result in report.results))
 
 
+def _tables_of(path: Path) -> str:
+    """A field of the wrong type shows only when it is used, so the tables are made here too."""
+    try:
+        return markdown(Report.load(path)).encode().decode()  # JSON can hold halves of characters
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
+        raise UsageError(f"{path} is not from `attnkit bench --json`") from None
+
+
 def tables(options: Namespace) -> int:
-    for path in options.reports:
-        try:
-            report = Report.load(path)
-        except (ValueError, TypeError, KeyError):
-            raise UsageError(f"{path} is not from `attnkit bench --json`") from None
-        print(markdown(report), end="\n\n")
+    print(*[_tables_of(path) for path in options.reports], sep="\n\n", end="\n\n")
     return 0
 
 
 def verify(options: Namespace) -> int:
+    """With several devices, each runs those of the chosen cases and kernel sets that it has."""
+    found = devices() if options.device is None else [choices.device(options.device)]
+    checks = [suite.all_checks(each.device.partition(":")[0]) for each in found]
+    names = {case.name for case in suite.select([case for own in checks for case in own], options.cases)}
+    runs = [
+        (each, cases, kernel_sets)
+        for each, own, kernel_sets in zip(found, checks, choices.kernel_sets(found, options.kernel_set), strict=True)
+        if kernel_sets and (cases := [case for case in own if case.name in names])
+    ]
+    if not runs:
+        raise UsageError(f"no device has both one of these cases and a kernel set of {options.kernel_set!r}")
+
     failures, rows = [], []
-    for name in [options.device] if options.device else [found.device for found in devices()]:
-        device = _open(name)
-        kernel_sets = _kernel_sets(device, options.kernel_set)
-        cases = suite.select(suite.all_checks(device.type), options.cases)
+    for each, cases, kernel_sets in runs:
+        device = Device(each)
         results = [
             r for case in _with_progress(cases) for r in runner.verify(device, case, kernel_sets, options.threads)
         ]

@@ -14,18 +14,14 @@ from .device import Device, to_torch
 
 _DISTINCT_ROWS = 127 * 64  # a prime number of pages of 64, so that no overflow of an offset lands on a twin
 _PACKED = {"fp8_v32": (Format.FP8_V32, 656), "fp8_v4": (Format.FP8_V4, 584), "fp8_indexer": (Format.FP8_INDEXER, 132)}
-_STORAGE = ("plain", "int8", "fp8", *_PACKED)
+STORAGE = ("plain", "int8", "fp8", *_PACKED)
 _FLASH_MLA_STRIDE = 576  # it wants V4's pages a multiple of this many bytes apart
-
-
-def _choice(name: str, value: str, choices: Sequence[str]) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(choices)}")
-    return value
 
 
 def page_table(device: Device, lengths: Sequence[int], page_size: int, shuffle: bool = True) -> NDArray[np.int32]:
     """Gives each request pages of its own, numbered from 0. Spare entries are 0."""
+    if page_size < 1:
+        raise ValueError("this case is paged, so page_size must be 1 or more")
     used = -(-np.array(lengths) // page_size)
     table = np.zeros((len(used), used.max()), np.int32)
     table[np.arange(used.max()) < used[:, None]] = (device.rng.permutation if shuffle else np.arange)(used.sum())
@@ -50,9 +46,9 @@ class Pages:
         rows = (distinct, self.page_size, heads, width)
         self._slots = distinct * self.page_size
         self._is_plain = storage == "plain" and layout == "bsnd"
-        order = Layout[_choice("layout", layout, [member.name.lower() for member in Layout]).upper()]
+        order = Layout[layout.upper()]
 
-        if _choice("storage", storage, _STORAGE) in _PACKED:
+        if storage in _PACKED:
             format, self.row_bytes = _PACKED[storage]
             self._host = Cache(np.zeros((*rows[:3], self.row_bytes), np.uint8), format=format)
             write_mla(device.host_normal((self._slots, width)), None, self._host, np.arange(self._slots))

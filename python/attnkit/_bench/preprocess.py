@@ -26,8 +26,6 @@ _INT_MM_ROWS = 32  # on a GPU, torch._int_mm refuses fewer than 17
 def _projection(device: Device, rows: int, columns: int, weights: str, dtype: str) -> Projection:
     if weights == "float":
         return Projection(device.normal((rows, columns), dtype, columns**-0.5))
-    if weights not in _ELEMENTS:
-        raise ValueError(f"weights is {weights!r}, expected float, int8 or fp8")
     scales = (rows,) if weights == "int8" else (rows, -(-columns // 128))
     scale = device.rng.uniform(0.8, 1.2, scales) / (_CODE_SPREAD * columns**0.5)
     return Projection(

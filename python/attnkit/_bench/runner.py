@@ -53,7 +53,7 @@ class WrongResultError(Exception):
     pass
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
 
 
@@ -102,7 +102,7 @@ def verify(device: Device, case: Case, kernel_sets: Sequence[str], threads: int)
             result.kernels = calls.kernels
             result.error = _check(device, workload, calls)
         except Exception as error:
-            result.failure = _explain(error)
+            result.failure = explain(error)
     return results
 
 
@@ -199,7 +199,7 @@ def _enter_peers(
         except ModuleNotFoundError:
             continue
         except Exception as error:
-            failures[name] = _explain(error)
+            failures[name] = explain(error)
     return failures
 
 
@@ -234,7 +234,7 @@ def measure(
             try:
                 _enter_ours(race, machine, copies, baselines, result)
             except Exception as error:
-                result.failure = _explain(error)
+                result.failure = explain(error)
         if passed := [result for result in results if not result.failure]:
             peer_failures = {} if case.baseline else _enter_peers(race, machine, copies, wanted_peer)
             race.run(seconds)
@@ -243,5 +243,5 @@ def measure(
                 result.peer_failures = peer_failures
     except Exception as error:
         for result in results:
-            result.failure, result.seconds = result.failure or _explain(error), None
+            result.failure, result.seconds = result.failure or explain(error), None
     return results

@@ -185,6 +185,8 @@ def v4_layer(
 ) -> Workload:
     """One decode step of a CSA layer, at a token that completes a group."""
     dtype, ratio, width, index_width = "bfloat16", 4, 512, 128
+    if context < ratio or window < 1:
+        raise ValueError(f"expected context >= {ratio} and window >= 1, but got {context=} {window=}")
     storage, index_storage = ("fp8_v4", "fp8_indexer") if fp8 else ("plain", "plain")
     recent = _rows(device, (requests, window, width), 64, dtype, storage, 1)
     compressed = _rows(device, (requests, context // ratio, width), 64, dtype, storage, ratio)

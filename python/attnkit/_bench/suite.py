@@ -6,8 +6,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from .._types import Layout
 from . import attention, caches, preprocess, sparse_attention, sparse_inputs
 from .case import Case
+from .pages import STORAGE
 
 FAMILIES: tuple[Any, ...] = (
     attention,
@@ -16,6 +18,14 @@ FAMILIES: tuple[Any, ...] = (
     sparse_inputs,
     preprocess,
 )
+
+_WORDS = {
+    "dtype": ("bfloat16", "float16", "float32"),
+    "storage": STORAGE,
+    "layout": tuple(layout.name.lower() for layout in Layout),
+    "weights": ("float", "int8", "fp8"),
+}
+_MAY_BE_ZERO = ("page_size", "value_width", "window", "top_k", "q_rank", "rotary", "pairs")
 
 
 class UsageError(Exception):
@@ -34,7 +44,8 @@ def select(cases: list[Case], patterns: Sequence[str]) -> list[Case]:
     """The cases whose names match a shell pattern, or all if there is none."""
     for pattern in patterns:
         if not any(fnmatchcase(case.name, pattern) for case in cases):
-            raise UsageError(f"no case matches {pattern!r}; there are {', '.join(case.name for case in cases)}")
+            names = ", ".join(dict.fromkeys(case.name for case in cases))
+            raise UsageError(f"no case matches {pattern!r}; there are {names}")
     return [case for case in cases if not patterns or any(fnmatchcase(case.name, pattern) for pattern in patterns)]
 
 
@@ -56,13 +67,18 @@ def _parse(name: str, text: str, like: Any) -> Any:
             raise UsageError(f"{name} is {text!r}, expected true or false")
         return text.lower() == "true"
     if isinstance(like, str):
+        if text not in _WORDS[name]:
+            raise UsageError(f"{name} is {text!r}, expected one of {', '.join(_WORDS[name])}")
         return text
     try:
         numbers = tuple((float if isinstance(like, float) else int)(part) for part in text.split(","))
     except ValueError:
         raise UsageError(f"{name} is {text!r}, expected a number") from None
-    if min(numbers) < 0:
-        raise UsageError(f"{name} is {text}, expected 0 or more")
+    if len(numbers) > 1 and name != "keys":
+        raise UsageError(f"{name} is {text}, expected one number")
+    least = 0 if name in _MAY_BE_ZERO else 1
+    if not least <= min(numbers) <= max(numbers) < 2**30:
+        raise UsageError(f"{name} is {text}, expected {least} or more, and below 2^30")
     return numbers if len(numbers) > 1 else numbers[0]
 
 
