@@ -118,6 +118,9 @@ def paged_attention(
     compress_type            1 and 2: a table row and a length for each KV head; for 2, `razor_offset`
     mla_v_head_size          above 0, values are that many leading channels of `k_cache`, and there is no `v_cache`
 
+    A mask is added to the scores, except that with a bfloat16 combined cache and `q_lens` a spec mask hides a key where
+    it is not 0.
+
     A sequence of length 0 owns no row of q. With `return_lse` the result is `(out, lse)`, where lse is float32 [T, H].
     """
     with called_as("paged_attention", _NAMES):

@@ -105,7 +105,7 @@ def reshape_and_cache(
     `kv_cache_cfg` is 0 for keys and values, 1 for keys alone, and 2 for NZ caches. With a `compress_type`, the caches
     are [N, P, 1, D], `seq_len` [B] divides the tokens, and head g of sequence b is written from `slots[b * G + g]` on:
     1 keeps its last `wins` tokens, and 2 replaces `wins` tokens from `offset_index` by their mean. These two read their
-    lengths on the host.
+    lengths on the host, and a window outside its sequence is an error.
     """
     with called_as("reshape_and_cache", _NAMES):
         compress_type = integer_within("compress_type", compress_type, 0, 2)

@@ -384,8 +384,11 @@ def sparse_flash_mla_metadata(
     """An int32 plan for the `sparse_flash_mla` calls that have these lengths, modes and shapes, on the lengths' device.
 
     `*_topk` is the width of the index lists, or 0 for none. Under BSND the maxima are the tensors' extents. None
-    means an argument's default. If the arguments leave the work open, the plan is empty, and a call that is given it
-    plans for itself.
+    means an argument's default.
+
+    The plan has a format and size of its own. If the arguments leave the work open it is empty, and a call that is
+    given it plans for itself. That happens when lengths or maxima are left out, and on a GPU for TND queries with no
+    index lists and a `max_seqlen_q` other than 1.
     """
     with called_as("sparse_flash_mla_metadata", _NAMES):
         num_heads_q = integer_within("num_heads_q", num_heads_q, 1, _MAX_HEADS)
