@@ -170,6 +170,7 @@ def test_packed_weights_and_nz_bytes_under_a_plain_shape(best_backend):
         ("wuk", torch.zeros(3, 16, 63, dtype=BF16)),
         ("slotmapping", ints([0, 1, 2, 12])),
         ("kv_cache_out0", poisoned((3, 2, 4, 32), INT8)),
+        ("kv_cache_out0", 0),
         ("q_out0", poisoned((4, 3, 64), BF16)),
         ("inner_out", None),
     ],
@@ -179,6 +180,12 @@ def test_bad_arguments(best_backend, argument, change):
     given = to_device(given, best_backend.device)
     with refused(argument, untouched=[given["kv_cache"], given["kv_cache_rope"]]):
         ascend.mla_preprocess(**given, context=best_backend.context(check_values=True))
+
+
+def test_a_joint_cache_needs_a_joint_query(best_backend):
+    given = arguments_of(make_layer("float"), "float", "kvcache") | {"q_out0": poisoned((4, 3, DIMS.kv_rank), BF16)}
+    with refused("q_out0", "whole rows"):
+        ascend.mla_preprocess(**to_device(given, best_backend.device))
 
 
 @emulated

@@ -1,4 +1,4 @@
-"""What holds for every call of attnkit.compat: its integers, its stream, and torch.compile."""
+"""What holds for every call of attnkit.compat: its numbers, its stream, and torch.compile."""
 
 import copy
 import inspect
@@ -96,9 +96,11 @@ def test_every_function_with_a_context_is_called_here():
     assert with_context == {function for function, _ in CALLS.values()}
 
 
-@pytest.mark.parametrize("kind", [np.int64, torch.tensor], ids=["numpy", "tensor"])
+@pytest.mark.parametrize(
+    "kind", [lambda x: np.array(x)[()], lambda x: torch.as_tensor(np.array(x))], ids=["numpy", "tensor"]
+)
 @pytest.mark.parametrize("name", CALLS)
-def test_integers_of_other_types_mean_the_same(best_backend, name, kind):
+def test_numbers_of_other_types_mean_the_same(best_backend, name, kind):
     function, given = to_device(CALLS[name], best_backend.device)
     if function is ascend.sparse_flash_mla_metadata and best_backend.is_cuda:
         pytest.skip("a CUDA plan has entries that it does not write")
@@ -108,7 +110,7 @@ def test_integers_of_other_types_mean_the_same(best_backend, name, kind):
             [convert(each) for each in value]
             if type(value) in (list, tuple)
             else kind(value)
-            if type(value) is int
+            if type(value) in (int, float)
             else value
         )
 

@@ -142,6 +142,7 @@ def appending_call():
         ("window_size", {"window_size": ints([1, 2, 3])}),
         ("window_size", {"window_size": 3}),
         ("softcap", {"softcap": math.nan}),
+        ("softcap", {"softcap": "30"}),
         ("alibi_slopes", {"alibi_slopes": torch.ones(3)}),
     ],
 )

@@ -280,6 +280,7 @@ RAGGED = {"block_table": None, "key": randn(40, 2, 32), "value": randn(40, 2, 32
         ("next_tokens", BATCHED | {"atten_mask": TRIANGLE, "next_tokens": 0}),
         ("pre_tokens", {"sparse_mode": 4, "atten_mask": TRIANGLE, "pre_tokens": -1}),
         ("scale", {"scale": math.nan}),
+        ("scale", {"scale": None}),
         ("out", {"out": randn(11, HEADS, 32)}),
         ("softmax_lse", {"out": [randn(11, HEADS, 32), torch.zeros(1)]}),
         ("softmax_lse", {"out": [randn(11, HEADS, 32), randn(11, HEADS, 1)]}),

@@ -59,8 +59,17 @@ def integer_within(name: str, given: Any, least: int, most: int) -> int:
     return value
 
 
+def real(name: str, given: Any) -> float:
+    """What torch takes for a `float` in a schema."""
+    if isinstance(given, float):
+        return given
+    if isinstance(given, int) or (hasattr(given, "__float__") and math.prod(shape_of(given)) == 1):
+        return float(given)
+    raise BadArgumentError(name, f"is {given!r}, expected a number")
+
+
 def refuse_dropout(dropout_p: float) -> None:
-    if dropout_p != 0:
+    if real("dropout_p", dropout_p) != 0:
         raise BadArgumentError("dropout_p", f"is {dropout_p}, but attnkit is for inference and has no dropout")
 
 

@@ -25,6 +25,7 @@ from .._translate import (
     mark_empty_rows_positive,
     offsets_ending_at,
     on_host,
+    real,
     to_numpy,
 )
 from ._inputs import check_choice, integers, unless_empty
@@ -238,7 +239,11 @@ class FusedCall:
         else:
             raise BadArgumentError("out", "must be the pair [attention_out, softmax_lse]")
 
-        options: dict[str, Any] = self._options | {"scale": scale, "q_rope": self._rope, "sinks": unless_empty(sinks)}
+        options: dict[str, Any] = self._options | {
+            "scale": real("scale", scale),
+            "q_rope": self._rope,
+            "sinks": unless_empty(sinks),
+        }
         options["out"] = _token_major("out", out, self._out_layout, extents)
         if with_lse:
             options["lse"] = _token_major("softmax_lse", lse, lse_layout, extents | {"D": 1})[..., 0]

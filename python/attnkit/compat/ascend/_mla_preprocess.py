@@ -99,11 +99,14 @@ def _cache(cache_mode: int, data: Array, rope: Array, scale: Array, rank: int, r
     return Cache(data, layout=layout, rope=rope, scale=cast(scale, "float32"))
 
 
+def _address(array: Array) -> int:
+    return int(array.data_ptr() if torch_of(array) else array.ctypes.data)
+
+
 def _check_same(name: str, out: Array, cache_name: str, cache: Array) -> None:
     if out is cache or unless_empty(out) is None or is_traced(out):
         return
-    addresses = {each.data_ptr() if torch_of(each) else each.ctypes.data for each in (out, cache)}
-    if len(addresses) > 1 or shape_of(out) != shape_of(cache):
+    if shape_of(out) != shape_of(cache) or _address(out) != _address(cache):
         raise BadArgumentError(name, f"must be the same tensor as {cache_name}, which is written in place")
 
 
@@ -159,11 +162,16 @@ def mla_preprocess(
             raise BadArgumentError("quant_mode", "is per_token_quant_asymm, which Ascend names but does not define")
         (rank,) = check_shape("gamma2", wdqkv.kv_norm if packed else gamma2, "[kv_rank]", None)
         together = caching == _CACHE_MODES["kvcache"]
-        rotary = check_shape("q_out0", q_out0, "[tokens, heads, channels]", None, None, None)[2] - rank
+        channels = check_shape("q_out0", q_out0, "[tokens, heads, channels]", None, None, None)[2]
         if not together:
             rotary = check_shape("q_out1", q_out1, "[tokens, heads, rotary]", None, None, None)[2]
-        elif rotary < 0:
-            raise BadArgumentError("q_out0", f"has {last_extent(q_out0)} channels, but gamma2 has {rank}")
+        elif (rotary := channels - rank) < 0:
+            raise BadArgumentError("q_out0", f"has {channels} channels, but gamma2 has {rank}")
+        elif channels < last_extent(kv_cache):
+            problem = (
+                f"has {channels} channels, but in cache_mode kvcache it holds whole rows of {last_extent(kv_cache)}"
+            )
+            raise BadArgumentError("q_out0", problem)
 
         if packed:
             beside = {"descale0": descale0, "gamma0": gamma0, "beta0": beta0, "gamma1": gamma1, "beta1": beta1}

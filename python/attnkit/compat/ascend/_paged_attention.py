@@ -16,6 +16,7 @@ from .._translate import (
     check_type,
     integer,
     integer_within,
+    real,
 )
 from . import _masks
 from ._inputs import cache_data, compact, has_nz_shape, layout_named, leading_channels, used_if
@@ -133,6 +134,7 @@ def paged_attention(
         check_stream(q, context)
         mla_v_head_size = integer_within("mla_v_head_size", mla_v_head_size, 0, width)
         kv_head_num = integer_within("kv_head_num", kv_head_num, 0, heads)
+        qk_scale, q_scale = real("qk_scale", qk_scale), real("q_scale", q_scale or 0)
         combined, int8_q = mla_v_head_size > 0, quant_type in (_INT8_OFFLINE, _INT8_ONLINE)
         kv_heads = kv_head_num or (1 if combined else max(heads, 1))
         if not is_among(integer("head_num", head_num), 0, heads):

@@ -7,7 +7,7 @@ from typing import Any
 from ..._arrays import shape_of
 from ..._sparse_inputs import rope
 from ..._types import Array, Context, Pairing
-from .._translate import BadArgumentError, head_major_lse, integer, mark_empty_rows_positive
+from .._translate import BadArgumentError, head_major_lse, integer, mark_empty_rows_positive, real
 
 BATCHED = "[batch, tokens, heads, channels]"
 NAMES = {"scale": "softmax_scale", "window": "window_size", "page_table": "block_table"}
@@ -25,11 +25,12 @@ def _window(given: Any) -> tuple[int, int]:
 def score_options(
     softmax_scale: float | None, causal: bool, window_size: Any, softcap: float | None, alibi_slopes: Array | None
 ) -> dict[str, Any]:
+    softcap = 0.0 if softcap is None else real("softcap", softcap)
     return {
         "scale": softmax_scale,
         "causal": causal,
         "window": _window(window_size),
-        "softcap": 0.0 if softcap is None or softcap < 0 else softcap,
+        "softcap": 0.0 if softcap < 0 else softcap,
         "alibi_slopes": alibi_slopes,
     }
 

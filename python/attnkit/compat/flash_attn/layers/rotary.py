@@ -90,6 +90,8 @@ def apply_rotary_emb_torch(
     """Rotates x [B, S, H, D] by angles that are already looked up, [S, R / 2] or [B, S, R / 2]. Types are promoted."""
     with called_as("apply_rotary_emb_torch", {}):
         check_stream(x, context)
+        if len(shape_of(x)) < 3:
+            check_shape("x", x, BATCHED, None, None, None, None)
         if len(shape_of(x)) == 4 and len(shape_of(cos)) == len(shape_of(sin)) == 2:
             cos, sin = cos[None], sin[None]
         return rotation(cos, sin, interleaved, context)(x if dtype_of(x) == dtype_of(cos) else cast(x, "float32"))
