@@ -41,6 +41,11 @@ def called_as(operator_name: str, names: Mapping[str, str]) -> Iterator[None]:
         raise RefusedError(operator_name, names.get(error.argument, error.argument), problem) from None
 
 
+def is_scalar(given: Any) -> bool:
+    """torch 2.11 cannot trace a look for the shape of a symbolic size, so that is ruled out first."""
+    return isinstance(given, int) or not shape_of(given)
+
+
 def integer(name: str, given: Any) -> int:
     """What torch takes for an `int` in a schema: also a NumPy integer, or an integer tensor of one element."""
     # A symbolic size must stay one, and operator.index would make it a constant of the graph.

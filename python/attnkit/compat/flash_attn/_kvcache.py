@@ -22,6 +22,7 @@ from .._translate import (
     checks_values,
     full,
     integer,
+    is_scalar,
     library,
     to_numpy,
 )
@@ -54,7 +55,7 @@ def _lengths(given: Any, q: Array, new: int, capacity: int, holder: str, context
         room = f"{holder} has room for {capacity} keys" + f", and {new} are new" * (new > 0)
         return BadArgumentError("cache_seqlens", f"is {length}, expected 0 to {capacity - new}: {room}")
 
-    if not shape_of(given):
+    if is_scalar(given):
         length = integer("cache_seqlens", given)
         if not 0 <= length <= capacity - new:
             raise refusal(f"{length}")

@@ -15,6 +15,7 @@ from ..._translate import (
     check_stream,
     integer,
     integer_within,
+    is_scalar,
     owners,
 )
 from .._options import BATCHED, rotation
@@ -37,7 +38,7 @@ def _check_shifts(x: Array, shifts: Array, batch: int) -> None:
 
 def _batched_positions(x: Array, cos: Array, shifts: Any) -> Array:
     batch, tokens, _, _ = check_shape("x", x, BATCHED, None, None, None, None)
-    if shape_of(shifts):
+    if not is_scalar(shifts):
         _check_shifts(x, shifts, batch)
         return shifts[:, None] + arange(x, tokens)
     shift, rows = integer("seqlen_offsets", shifts), check_shape("cos", cos, "[positions, pairs]", None, None)[0]
@@ -53,7 +54,7 @@ def _packed_positions(x: Array, offsets: Array, shifts: Any) -> Array:
         raise BadArgumentError("cu_seqlens", f"has {entries} entries, expected one more than there are sequences")
     check_device("cu_seqlens", offsets, "x", x)
     requests, places = owners(offsets, tokens)
-    if not shape_of(shifts):
+    if is_scalar(shifts):
         return places + integer("seqlen_offsets", shifts)
     _check_shifts(x, shifts, entries - 1)
     return places + shifts[requests]
