@@ -43,7 +43,7 @@ def called_as(operator_name: str, names: Mapping[str, str]) -> Iterator[None]:
 
 def is_scalar(given: Any) -> bool:
     """torch 2.11 cannot trace a look for the shape of a symbolic size, so that is ruled out first."""
-    return isinstance(given, int) or not shape_of(given)
+    return isinstance(given, int) or len(shape_of(given)) == 0
 
 
 def integer(name: str, given: Any) -> int:

@@ -45,7 +45,7 @@ def index_first_axis_residual(input: Array, indices: Array) -> tuple[Array, Arra
 def index_put_first_axis(values: Array, indices: Array, first_axis_dim: int) -> Array:
     """`first_axis_dim` rows: `values` at `indices`, and zeros elsewhere."""
     with called_as("index_put_first_axis", {}):
-        if not shape_of(values):
+        if len(shape_of(values)) == 0:
             raise BadArgumentError("values", "has no axes, expected [tokens, ...]")
         check_integers("indices", indices, "[tokens]", len(values))
         rows = full(values, (integer("first_axis_dim", first_axis_dim), *values.shape[1:]), 0)
