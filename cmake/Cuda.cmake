@@ -76,6 +76,8 @@ set_target_properties(attnkit PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHIT
 target_sources(attnkit PRIVATE ${cuda_sources})
 target_compile_options(attnkit PRIVATE ${nvcc_options})
 target_compile_definitions(attnkit PRIVATE ATTNKIT_WITH_HOPPER=$<IN_LIST:90a-real,${CMAKE_CUDA_ARCHITECTURES}>)
+list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)
+set_property(SOURCE src/cuda/gpu.cpp APPEND PROPERTY COMPILE_DEFINITIONS ATTNKIT_CUDA_ARCHITECTURES="${architectures}")
 target_link_libraries(attnkit PRIVATE CUDA::cudart_static)
 
 if(hopper_sources AND "90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)

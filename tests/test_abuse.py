@@ -29,13 +29,17 @@ def run_python(*arguments):
     assert process.returncode == 0, errors
 
 
-@pytest.mark.parametrize("scenario", ["bad_calls_under_a_cap", "out_of_memory", "forks"])
+@pytest.mark.parametrize("scenario", ["bad_calls_under_a_cap", "out_of_memory", "vast_results", "forks"])
 def test_in_a_new_process(scenario):
     run_python(__file__, scenario)
 
 
 def test_a_fork_between_torchs_threads_and_the_import():
     run_python("-c", FORK_BEFORE_THE_IMPORT)
+
+
+def test_torchs_thread_limit_holds_on_a_new_thread():
+    run_python("-c", LIMIT_ON_A_NEW_THREAD)
 
 
 @contextlib.contextmanager
@@ -98,6 +102,20 @@ def bad_calls_under_a_cap():
             assert not pool.any(), caught.value
         attnkit.paged_attention(**call)
     assert pool.any()
+
+
+def vast_results():
+    keys = floats(1, 4, 1, 64)
+    long = (vast(1, 2**17, 64, 64), keys, keys)
+    with memory_cap(16 << 20):
+        with pytest.raises(ArgumentError, match=r"q has .* tokens, but the limit"):
+            attnkit.attention(vast(1, 2**30, 1, 64), keys, keys)
+        with pytest.raises(ArgumentError, match="x has 48 channels"):
+            attnkit.hadamard(vast(2**24, 48))
+        with pytest.raises(ArgumentError, match=r"keys.cache has 64 channels"):
+            attnkit.index_topk(vast(1, 1, 1, 8), vast(1, 1, 1), KeyStream(keys), 2**29)
+        assert attnkit.describe(attnkit.attention, *long, return_lse=True).plan_size > 0
+        assert attnkit.make_plan(attnkit.attention, *long, return_lse=True).any()
 
 
 def out_of_memory():
@@ -172,6 +190,19 @@ if os.fork() == 0:
     rows = np.ones((1, 512, 4, 64), np.float32)
     os._exit(not np.allclose(attnkit.attention(rows, rows, rows, context=attnkit.Context(threads=2)), 1))
 assert os.wait()[1] == 0
+"""
+
+LIMIT_ON_A_NEW_THREAD = """
+import os, threading, attnkit, numpy as np, torch
+torch.set_num_threads(1)
+rows, counts = np.ones((1, 512, 4, 64), np.float32), []
+def call():
+    counts.append(len(os.listdir("/proc/self/task")))
+    attnkit.attention(rows, rows, rows)
+    counts.append(len(os.listdir("/proc/self/task")))
+(thread := threading.Thread(target=call)).start()
+thread.join()
+assert counts[0] == counts[1], counts
 """
 
 if __name__ == "__main__":

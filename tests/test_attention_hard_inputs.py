@@ -388,3 +388,10 @@ def test_bits_depend_on_neither_the_batch_nor_the_threads(recipe, backend):
 def test_bits_do_not_depend_on_a_prefill_in_the_batch(backend):
     case = gqa([900, 300], [1, 300], width=128, causal=True, batch_invariant=True)
     assert same_bits(first_requests(case, 1, 1).run(backend)[:2], [x[:1] for x in case.run(backend)[:2]])
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("softcap", [1e-46, 1e-38, 1e30, 1e37, torch.finfo(FP32).max])
+@pytest.mark.parametrize("heads", [2, 40])
+def test_a_softcap_at_either_end_of_float32(backend, heads, softcap):
+    gqa([70], heads=heads, kv_heads=1, softcap=softcap).check(backend)

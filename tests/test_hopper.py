@@ -1,5 +1,8 @@
 """Calls that must reach the wgmma kernels, in shapes that make a block reuse its barriers across units."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -37,7 +40,25 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_wgmma_kernel(best_backend, name):
     if best_backend.kernel_set != "sm90":
-        pytest.skip("needs a Hopper GPU or the emulator")
+        pytest.skip("needs the emulator, or a Hopper GPU and ATTNKIT_CUDA_KERNELS=sm90")
     case = CASES[name]()
     assert attnkit.describe(case.operator, **case.on(best_backend)).kernel == f"sm90/wgmma_{name.split()[0]}"
     case.check(best_backend)
+
+
+@pytest.mark.parametrize(
+    ("variable", "default"), [("", "sm80"), ("sm90", "sm90"), ("sm80_99k", "sm80_99k"), ("x", None)]
+)
+def test_the_hopper_kernels_run_only_on_request(best_backend, variable, default):
+    if best_backend.kernel_set != "sm90":
+        pytest.skip("needs the emulator, or a Hopper GPU and ATTNKIT_CUDA_KERNELS=sm90")
+    program = """
+import attnkit, numpy
+from attnkit._device_array import DeviceArray
+emulated = attnkit.devices()[1].name == "emulator"
+x = numpy.ones((1, 4), "float16") if emulated else DeviceArray.empty((1, 4), "float16", 0)
+print(attnkit.devices()[1].kernel_sets[0], attnkit.describe(attnkit.hadamard, x).kernel.partition("/")[0])
+"""
+    environment = os.environ | {"ATTNKIT_CUDA_KERNELS": variable}
+    run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert run.stdout.split() == [default, default] if default else 'ATTNKIT_CUDA_KERNELS is "x"' in run.stderr

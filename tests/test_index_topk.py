@@ -350,3 +350,14 @@ def test_cuda_refuses_float32(best_backend):
         attnkit.index_topk(
             **to_device(two_requests({"q": torch.ones(2, 3, 32), "cache": torch.ones(4, 16, 32)}), best_backend.device)
         )
+
+
+@emulated
+@pytest.mark.parametrize("heads", [1, 4, 32, 33])
+@pytest.mark.parametrize("infinity", [torch.inf, -torch.inf])
+def test_an_infinite_channel_counts_alike_for_any_number_of_heads(backend, heads, infinity):
+    rows = whole_numbers(40, 128, dtype=FP32)
+    rows[17, 5] = infinity
+    q = whole_numbers(1, heads, 128).abs() + 1
+    with np.errstate(invalid="ignore"):
+        check_exactly(backend, q, torch.ones(1, heads), paged_keys([40], rows=rows), 39)

@@ -103,6 +103,34 @@ def test_a_written_view_of_a_slice_is_refused_and_the_view_itself_is_not(best_ba
     assert not layers[0].any() and not layers[:, 0].any() and (layers[1:, 1] == attnkit.hadamard(x)).all()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("halves", [lambda layer: layer.unbind(1), lambda layer: layer.flatten(0, 1).chunk(2)])
+def test_two_inputs_in_one_storage_are_refused_if_one_is_written(halves, dynamic, best_backend):
+    k, pool, slots = to_device(
+        (randn(1, 2, 8), torch.zeros(4, 2, 2, 4, 2, 8, dtype=BF16), ints([5])), best_backend.device
+    )
+    writes_both = lambda k_cache, v_cache: attnkit.write_kv(k, k, k_cache, v_cache, slots)  # noqa: E731
+    reads_one = lambda k_cache, v_cache: (attnkit.write_kv(k, None, k_cache, None, slots), v_cache.sum())  # noqa: E731
+    for step in (writes_both, reads_one):
+        with pytest.raises(Exception, match=r"_cache shares its storage with another input.*pass the whole array"):
+            torch.compile(step, fullgraph=True, dynamic=dynamic)(*halves(pool[3]))
+    assert not pool.any()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_layer_of_a_whole_pool_is_written_in_place(dynamic, best_backend):
+    def step(k, v, pool, layer, slots):
+        attnkit.write_kv(k, v, pool[layer, :, 0], pool[layer, :, 1], slots)
+
+    rows, pool, slots = to_device((randn(3, 2, 1, 2, 8), randn(3, 5, 2, 4, 2, 8), ints([5])), best_backend.device)
+    compiled, expected = torch.compile(step, fullgraph=True, dynamic=dynamic), pool.clone()
+    with torch._dynamo.config.patch(error_on_recompile=False):
+        for layer in (0, 1, 2, 0):
+            compiled(*rows[layer], pool, layer, slots + layer)
+            step(*rows[layer], expected, layer, slots + layer)
+            assert torch.equal(pool, expected)
+
+
 def test_a_sparse_mla_step(best_backend):
     def arguments(requests, columns):
         index_keys = Cache(torch.zeros(PAGES, PAGE_SIZE, 1, 132, dtype=torch.uint8), format=Format.FP8_INDEXER)

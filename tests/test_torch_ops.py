@@ -1,6 +1,8 @@
 """torch.ops.attnkit: schemas, fakes, declared mutation, and gradients."""
 
 import dataclasses
+import enum
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnkit
 import attnkit.integrations.torch
-from attnkit import AttentionOptions, Cache, Projection, SparseMlaOptions, _calls, _dispatch, _native, _torch_schemas
+from attnkit import AttentionOptions, Cache, Projection, SparseMlaOptions, _native, _torch_schemas
 
 
 def pack_projection(step):
@@ -40,7 +42,7 @@ def snapshot(arguments):
 
 
 @pytest.fixture
-def through_torch(monkeypatch):
+def through_torch():
     """Sends eager calls through torch's dispatcher, and lists what arrives there."""
     calls = []
 
@@ -51,9 +53,7 @@ def through_torch(monkeypatch):
             return op(*args, **(kwargs or {}))
 
     def run(function, *args, **kwargs):
-        with monkeypatch.context() as patch, Recorder():
-            for module in (_calls, _dispatch):
-                patch.setattr(module, "is_traced", lambda array: True)
+        with Recorder():
             function(*args, **kwargs)
         return calls.pop()
 
@@ -62,12 +62,31 @@ def through_torch(monkeypatch):
 
 def test_every_operator_and_option_is_registered():
     assert set(_torch_schemas.SIGNATURES) == set(EVERY_CALL)
-    assert set(EVERY_CALL) == {name for name in attnkit.__all__ if hasattr(_native, name)} - {"devices"}
-    for name, options in (("paged_attention", AttentionOptions), ("sparse_mla_attention", SparseMlaOptions)):
-        assert set(options.__annotations__) - set(_torch_schemas.SIGNATURES[name].parts) == {"return_lse"}
-    for kind, declarations in _torch_schemas._RECORDS.values():
-        declared = [name for _, name in _torch_schemas._entries(declarations)]
-        assert declared == [field.name for field in dataclasses.fields(kind)]
+    assert set(EVERY_CALL) == {name for name in attnkit.__all__ if hasattr(_native.operators, name)}
+
+
+def spelt(default):
+    return default.value if isinstance(default, enum.Enum) else default
+
+
+@pytest.mark.parametrize("name", EVERY_CALL)
+def test_a_python_signature_follows_the_table(name):
+    parameters = dict(inspect.signature(getattr(attnkit, name)).parameters)
+    options = SparseMlaOptions if name == "sparse_mla_attention" else AttentionOptions
+    keywords = set(options.__annotations__) if parameters.pop("options", None) else set()
+    sizes_results = {"return_lse", "return_scores", "value_width", "top_k", "max_len", "align"}
+    assert (set(parameters) | keywords) - sizes_results == {field[0] for field in _native.tables[name]}
+
+    def check(table, defaults):
+        for field, kind, _, detail in table:
+            if isinstance(detail, list):
+                fields = dataclasses.fields(getattr(attnkit, kind))
+                assert [each.name for each in fields] == [each[0] for each in detail]
+                check(detail, {each.name: each.default for each in fields})
+            elif defaults.get(field) not in (None, inspect.Parameter.empty, dataclasses.MISSING):
+                assert spelt(defaults[field]) == pytest.approx(detail), field
+
+    check(_native.tables[name], {field: parameter.default for field, parameter in parameters.items()})
 
 
 def test_the_schemas_are_those_that_exported_programs_rely_on():
@@ -133,12 +152,10 @@ def test_fake_tensors_get_fake_results(best_backend):
 def test_a_gradient_is_refused_for_every_input(name, best_backend):
     operator, arguments = build(name, best_backend)
     tensors = tensors_in(arguments)
-    # A call reads only the weights that it needs.
-    unread = {"mla_preprocess": ("weights.v_up",)}.get(name, ("weights.q_", "weights.kv_down"))
     for path, tensor in tensors.items():
-        if tensor.dtype.is_floating_point and not path.startswith(unread):
+        if tensor.dtype.is_floating_point:
             tensor.requires_grad_()
-            argument = path.partition("[")[0]
+            argument = path.removesuffix(".weight")
             with refused(argument, "requires grad.*no_grad", untouched=list(tensors.values())):
                 operator(**arguments)
             with torch.no_grad():

@@ -1,6 +1,8 @@
 """What a CUDA tensor gets where it cannot be used: from a build without CUDA, or on a machine without a driver."""
 
 import ctypes
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,3 +43,17 @@ def test_a_cuda_tensor_beside_a_host_one_is_refused():
     x = np.ones((2, 8), np.float32)
     with pytest.raises(attnkit.ArgumentError, match="out is on cuda:0"):
         attnkit.hadamard(x, out=ClaimsToBeOnAGpu(x.copy()))
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("ptxas info    : Used 168 registers", 0),
+        ("ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are serialized", 1),
+        ("ptxas info    : (C7517) warpgroup.wait is injected", 1),
+        ("ptxas info    : (C7520) Potential Performance Loss: wgmma.mma_async instructions are serialized", 1),
+    ],
+)
+def test_the_build_fails_if_ptxas_slows_a_hopper_kernel(line, status):
+    script = Path(__file__).parents[1] / "cmake" / "strict_ptxas.sh"
+    assert subprocess.run(["sh", script, "echo", line], capture_output=True).returncode == status

@@ -3,20 +3,61 @@
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from enum import IntEnum
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (registers bfloat16 and float8 with NumPy)
 import numpy as np
 
+from . import _native
 from ._device_array import DeviceArray
-from ._types import ArgumentError, Array, Cache, Format, Layout
+from ._types import ArgumentError, Array, Cache, Format, Layout, spell
 
-_CPU_DEVICES = (1, 3)  # DLPack's codes for host and pinned host memory
+_DLPACK_GPUS = (2, 13)  # DLPack's codes for CUDA's device and managed memory
+_DLPACK_VERSION = (1, 1)  # the first with float8
+_DLPACK_DEFAULT_STREAM = 1  # CUDA's own 0 is forbidden
+# These hand out immutable arrays in capsules that have no flag to say so.
+_IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")
 _PACKED_WIDTHS = {Format.FP8_V32: 576, Format.FP8_V4: 512, Format.FP8_INDEXER: 128}
 # NumPy cannot export these, so they travel as integers of the same size.
 _NUMPY_EXTENSION_TYPES = {np.dtype(name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 
 NO_GRADIENTS = "requires grad, but attnkit has no backward pass: use torch.no_grad(), or detach it"
+
+
+class Result:
+    """An array that a call is to make, once it knows that it will run. `dtype` defaults to that of `like`."""
+
+    __slots__ = ("dtype", "like", "shape")
+
+    def __init__(self, like: Array, shape: tuple[int, ...], dtype: str | None = None) -> None:
+        self.like = like
+        self.shape = shape
+        self.dtype = dtype
+
+    def allocate(self, operator_name: str) -> Array:
+        return empty(operator_name, self.like, self.shape, self.dtype)
+
+
+class Kind(IntEnum):
+    OTHER = 0
+    TORCH = 1
+    TORCH_SUBCLASS = 2
+    """One that intercepts operators, and so may mean more than its memory, or have none."""
+    RESULT = 3
+
+
+def kind_of(array_type: Any) -> Kind:
+    torch = sys.modules.get("torch")
+    if torch is None or not issubclass(array_type, torch.Tensor):
+        return Kind.RESULT if array_type is Result else Kind.OTHER
+    function = getattr(array_type.__torch_function__, "__func__", array_type.__torch_function__)
+    plain = function in (torch.Tensor.__torch_function__.__func__, torch._C._disabled_torch_function_impl)
+    return (
+        Kind.TORCH
+        if plain and array_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        else Kind.TORCH_SUBCLASS
+    )
 
 
 def torch_of(array: Array) -> Any:
@@ -36,40 +77,87 @@ def no_gradients() -> AbstractContextManager[Any]:
     return torch.no_grad() if torch else nullcontext()
 
 
+def torch_is_watching() -> bool:
+    """Whether anything in torch expects to see this thread's operators: a compiler, a mode, a tracer or a transform.
+
+    With `kind_of`, this alone decides whether a call goes through torch's dispatcher.
+    """
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    state = torch._C
+    return bool(
+        state._len_torch_dispatch_stack()
+        or state._are_functorch_transforms_active()
+        or state._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+        # A default device is a mode too, but concerns only factories.
+        or (state._is_torch_function_mode_enabled() and not _only_default_device(torch))
+    )
+
+
+def _only_default_device(torch: Any) -> bool:
+    return all(type(mode).__name__ == "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())
+
+
 def is_traced(array: Array) -> bool:
     """Whether torch records or intercepts what is done to `array`, whose values and memory may then not exist."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(array, torch.Tensor):
-        return False
-    if torch.compiler.is_compiling():
-        return True
-    return type(array) is not torch.Tensor and type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return bool(torch_of(array)) and (torch_is_watching() or kind_of(type(array)) is Kind.TORCH_SUBCLASS)
 
 
-def export(array: Array) -> tuple[object, str | None, bool]:
-    """A DLPack capsule; the element type, if the capsule's is a stand-in; whether to treat the memory as read-only."""
+def export(array: Array, written: bool, stream: int) -> tuple[object, str | None, bool]:
+    """A DLPack capsule; the element type, if the capsule's is a stand-in; whether the array is immutable."""
+    if isinstance(array, np.ndarray):
+        if type(array) is not np.ndarray and hasattr(array, "mask"):
+            raise TypeError("DLPack would drop the mask of a masked array")
+        name = _NUMPY_EXTENSION_TYPES.get(array.dtype)
+        return (
+            (array.view(f"u{array.itemsize}") if name else array).__dlpack__(max_version=_DLPACK_VERSION),
+            name,
+            False,
+        )
     if torch := torch_of(array):
         return torch.utils.dlpack.to_dlpack(array), None, False
-    if isinstance(array, np.ndarray) and (name := _NUMPY_EXTENSION_TYPES.get(array.dtype)):
-        return array.view(f"u{array.itemsize}").__dlpack__(max_version=(1, 0)), name, False
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"a {type(array).__name__} does not support DLPack")
-    return array.__dlpack__(max_version=(1, 0)), None, not hasattr(array, "flags")
+    on_gpu = is_on_gpu(array)
+    ready_for = {"stream": stream or _DLPACK_DEFAULT_STREAM} if on_gpu else {}
+    try:
+        # A copy would lose what is written, and on a GPU could be freed before the kernels have run.
+        capsule = array.__dlpack__(**ready_for, max_version=_DLPACK_VERSION, copy=False if written or on_gpu else None)
+    except TypeError:  # a producer from before DLPack 1
+        capsule = array.__dlpack__(**ready_for)
+    return capsule, None, any(base.__module__.partition(".")[0] in _IMMUTABLE_LIBRARIES for base in type(array).__mro__)
+
+
+def is_on_gpu(array: Array) -> bool:
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] in _DLPACK_GPUS
+
+
+def _layout_of(array: Array) -> tuple[tuple[int, ...], str]:
+    """From DLPack, which is all that some arrays have. What it cannot describe, the native call refuses by name."""
+    try:
+        return _native.layout_of(array) if hasattr(array, "__dlpack__") else ((), "float32")
+    except Exception:
+        return (), "float32"
 
 
 def shape_of(array: Array) -> tuple[int, ...]:
-    """The shape, or () for what is no array: the native call then refuses it by name."""
-    return tuple(getattr(array, "shape", ()))
+    try:
+        return tuple(array.shape)
+    except AttributeError:
+        return _layout_of(array)[0]
 
 
 def dtype_of(array: Array) -> str:
-    """The element type's name, which NumPy and torch spell alike."""
-    return str(getattr(array, "dtype", "float32")).removeprefix("torch.")
+    """The element type's name, as NumPy and torch spell it."""
+    dtype = getattr(array, "dtype", None)
+    return str(dtype).removeprefix("torch.") if torch_of(array) or isinstance(dtype, np.dtype) else _layout_of(array)[1]
 
 
 def last_extent(array: Array) -> int:
-    shape = getattr(array, "shape", ())
-    return shape[-1] if shape else 0
+    return (shape_of(array) or (0,))[-1]
 
 
 def is_among(size: int, *choices: int) -> bool:
@@ -82,10 +170,18 @@ def allows(given: int | None, size: int) -> bool:
     return given is None or given == size
 
 
+def check_count(operator_name: str, name: str, value: Any, least: int, most: int = 2**31 - 1) -> None:
+    """For a number that gives a result its size."""
+    torch = sys.modules.get("torch")
+    is_integer = isinstance(value, (int, np.integer, torch.SymInt) if torch else (int, np.integer))
+    if not (is_integer and least <= value <= most):
+        raise ArgumentError(operator_name, name, f"is {spell(value)}, expected an integer from {least} to {most}")
+
+
 def cache_width(cache: Cache | Array) -> int:
     """The channels of a decoded row."""
     if not isinstance(cache, Cache):
-        return last_extent(cache)
+        return (getattr(cache, "shape", None) or shape_of(cache) or (0,))[-1]
     if cache.format in _PACKED_WIDTHS:
         return _PACKED_WIDTHS[cache.format]
     # Under Python 3.11, torch.compile cannot trace a := in a comprehension.
@@ -96,20 +192,17 @@ def cache_width(cache: Cache | Array) -> int:
 def empty(operator_name: str, like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:
     """An uninitialised result on the device of `like`: a torch tensor for torch input, else a NumPy array."""
     if torch := torch_of(like):
-        if dtype is None and shape:
-            return like.new_empty(*shape)  # torch parses this form in half the time
         return like.new_empty(shape, dtype=dtype and getattr(torch, dtype))
     if isinstance(like, DeviceArray):
         return like.new_empty(shape, dtype)
-    if hasattr(like, "__dlpack_device__") and like.__dlpack_device__()[0] not in _CPU_DEVICES:
+    if is_on_gpu(like):
         raise ArgumentError(operator_name, "out", f"is required: attnkit cannot make a {type(like).__name__} on a GPU")
     return np.empty(shape, dtype or dtype_of(like))
 
 
 def current_stream(array: Array) -> int | None:
-    """The current CUDA stream of the array's library, if attnkit knows the library."""
-    torch = torch_of(array)
-    return int(torch.cuda.current_stream(array.device).cuda_stream) if torch and array.is_cuda else None
+    """torch's current stream on a tensor's GPU. The emulator's GPU has none."""
+    return int(torch_of(array).cuda.current_stream(array.device).cuda_stream) if array.is_cuda else None
 
 
 def scratch(like: Array, size: int) -> Array:

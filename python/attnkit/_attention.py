@@ -2,8 +2,8 @@
 
 from typing import Any, TypedDict, Unpack
 
-from ._arrays import allows, cache_width, dtype_of, empty, last_extent, shape_of
-from ._dispatch import operators_for
+from ._arrays import Result, allows, cache_width, check_count, dtype_of, last_extent, shape_of
+from ._dispatch import run
 from ._types import ArgumentError, Array, Cache, Context, KeyStream, MaskRows
 
 
@@ -73,30 +73,30 @@ class SparseMlaOptions(_CommonOptions, total=False):
 
 def result_type(q: Array, q_rope: Array | None) -> str | None:
     """None for q's own type, which serves unless q is int8."""
-    if getattr(getattr(q, "dtype", None), "itemsize", None) != 1:
+    size = getattr(getattr(q, "dtype", None), "itemsize", None)
+    if size != 1 and (size is not None or dtype_of(q) != "int8"):
         return None
     return "bfloat16" if q_rope is None else dtype_of(q_rope)
 
 
 def _attend(name: str, q: Array, value_width: int, arguments: dict[str, Any]) -> Any:
-    rows = shape_of(q)[:-1]
-    if (out := arguments.get("out")) is None:
-        out = arguments["out"] = empty(name, q, (*rows, value_width), result_type(q, arguments.get("q_rope")))
-    return_lse = arguments.pop("return_lse", False)
-    if return_lse and arguments.get("lse") is None:
-        arguments["lse"] = empty(name, q, rows, "float32")
-    getattr(operators_for(q), name)(**arguments)
-    return (out, arguments["lse"]) if return_lse else out
+    if arguments.get("out") is None:
+        arguments["out"] = Result(q, (*shape_of(q)[:-1], value_width), result_type(q, arguments.get("q_rope")))
+    if not arguments.pop("return_lse", False):
+        return run(name, arguments)["out"]
+    if arguments.get("lse") is None:
+        arguments["lse"] = Result(q, shape_of(q)[:-1], "float32")
+    run(name, arguments)
+    return arguments["out"], arguments["lse"]
 
 
 def latent_width(name: str, q: Array, cache: Cache | Array, given: int | None, out: Array | None) -> int:
     if out is not None:
         if not allows(given, last_extent(out)):
-            raise ArgumentError(name, "value_width", f"is {given}, but out has {last_extent(out)} channels")
+            raise ArgumentError(name, "value_width", f"is {given}, but ", "out", f" has {last_extent(out)} channels")
         return last_extent(out)
     if given is not None:
-        if given < 1:
-            raise ArgumentError(name, "value_width", f"is {given}, expected 1 or more")
+        check_count(name, "value_width", given, 1)
         return given
     width = cache_width(cache)
     if width in (512, 576):

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ._arrays import cache_width, dtype_of, empty, shape_of
-from ._dispatch import operators_for
+from ._arrays import Result, cache_width, dtype_of, shape_of
+from ._dispatch import run
 from ._types import Array, Cache, Context, Layout
 
 __all__ = ["merge_attention", "read_cache", "write_kv", "write_mla"]
@@ -24,7 +24,7 @@ def write_kv(
     Rows of the cache's own type are copied bit for bit, and other floats are converted or quantised. `v` and `v_cache`
     may both be None. With `slots` [T, G], each KV head has slots of its own.
     """
-    operators_for(k).write_kv(k=k, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots, context=context)
+    run("write_kv", {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots, "context": context})
 
 
 def write_mla(
@@ -34,7 +34,7 @@ def write_mla(
 
     `rope` is None if `latent` holds the whole row. The cache may divide the row elsewhere, or not at all.
     """
-    operators_for(latent).write_mla(latent=latent, rope=rope, cache=cache, slots=slots, context=context)
+    run("write_mla", {"latent": latent, "rope": rope, "cache": cache, "slots": slots, "context": context})
 
 
 def read_cache(
@@ -52,9 +52,8 @@ def read_cache(
             has_heads = len(shape) == (5 if layout is Layout.NZ else 4)
             rows += (shape[2 if layout is Layout.BSND else 1] if has_heads else 1,)
         dtype = dtype_of(data) if dtype_of(data) in ("float16", "bfloat16") else "float32"
-        out = empty("read_cache", data, (*rows, cache_width(cache)), dtype)
-    operators_for(slots).read_cache(cache=cache, slots=slots, out=out, context=context)
-    return out
+        out = Result(data, (*rows, cache_width(cache)), dtype)
+    return run("read_cache", {"cache": cache, "slots": slots, "out": out, "context": context})["out"]
 
 
 def merge_attention(
@@ -73,8 +72,8 @@ def merge_attention(
     """
     parts = list(outs)
     if parts and out is None:
-        out = empty("merge_attention", parts[0], shape_of(parts[0]))
+        out = Result(parts[0], shape_of(parts[0]))
     if parts and return_lse and lse is None:
-        lse = empty("merge_attention", parts[0], shape_of(parts[0])[:-1], "float32")
-    operators_for(out).merge_attention(outs=parts, lses=list(lses), out=out, lse=lse, context=context)
-    return (out, lse) if return_lse else out
+        lse = Result(parts[0], shape_of(parts[0])[:-1], "float32")
+    done = run("merge_attention", {"outs": parts, "lses": list(lses), "out": out, "lse": lse, "context": context})
+    return (done["out"], done["lse"]) if return_lse else done["out"]

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _native
-from ._arrays import empty, is_traced
-from ._stages import DESCRIBE, PLAN, run_stage
+from ._arrays import torch_is_watching
+from ._dispatch import DESCRIBE, OPERATORS, capture, plan_directly
 from ._types import ArgumentError, Array, CallInfo, DeviceInfo
+
+_PLANNED = [name for name, table in _native.tables.items() if any(field[0] == "plan" for field in table)]
 
 
 def devices() -> list[DeviceInfo]:
@@ -16,7 +18,8 @@ def devices() -> list[DeviceInfo]:
 
 def describe(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CallInfo:
     """The kernel, workspace and plan size of `operator(*args, **kwargs)`. No array's memory is read or written."""
-    return run_stage(DESCRIBE, operator, args, kwargs)
+    name, arguments = capture("describe", operator, args, kwargs)
+    return CallInfo(*OPERATORS[name](arguments, DESCRIBE, True))
 
 
 def make_plan(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Array:
@@ -25,15 +28,11 @@ def make_plan(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Arr
     Pass the result as `plan=` to every call with the same lengths, shapes and windows. If this call is given a `plan`,
     that one is refilled in place, which a CUDA graph can capture.
     """
-    like = args[0] if args else kwargs.get("q")
-    if is_traced(like):
-        from ._torch_ops import plan_through_torch
+    name, arguments = capture("make_plan", operator, args, kwargs)
+    if name not in _PLANNED:
+        raise ArgumentError("make_plan", "operator", "takes no plan")
+    if torch_is_watching() or (plan := plan_directly(name, arguments, False)) is None:
+        from ._torch_ops import record_plan
 
-        return plan_through_torch(operator, args, kwargs)
-    if kwargs.get("plan") is None:
-        size = describe(operator, *args, **kwargs).plan_size
-        if size == 0:
-            raise ArgumentError("make_plan", "operator", "takes no plan")
-        kwargs["plan"] = empty("make_plan", like, (size,), "int32")
-    run_stage(PLAN, operator, args, kwargs)
-    return kwargs["plan"]
+        return record_plan(name, arguments)
+    return plan

@@ -5,13 +5,12 @@ from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum
 from typing import Any, Self
 
-from ._arrays import dtype_of, empty, last_extent, no_gradients, shape_of
-from ._dispatch import operators_for
+from ._arrays import dtype_of, empty, is_on_gpu, last_extent, no_gradients, shape_of
+from ._dispatch import run
 from ._types import ArgumentError, Array, Context, Pairing
 
 __all__ = ["MlaWeights", "Projection", "WeightLayout", "pack_projection"]
 
-_DLPACK_CUDA = (2, 13)
 _QUANTISED = ("int8", "float8_e4m3fn")
 
 
@@ -59,7 +58,7 @@ def pack_projection(source: Projection | Array, out: Projection | Array, *, cont
     Within one type the codes are copied, so the source's scale and bias still apply.
     """
     with no_gradients():
-        operators_for(as_projection(source).weight).pack_projection(source=source, out=out, context=context)
+        run("pack_projection", {"source": source, "out": out, "context": context})
 
 
 def _packed(name: str, given: Projection | Array, dtype: str, columns: int | None, tiles: bool = True) -> Projection:
@@ -70,7 +69,7 @@ def _packed(name: str, given: Projection | Array, dtype: str, columns: int | Non
     if source.layout is WeightLayout.NZ:
         shape = (*shape[:-3], shape[-2], columns or shape[-3] * shape[-1])
     keeps_codes = dtype == dtype_of(source.weight)
-    tiles &= source.weight.__dlpack_device__()[0] not in _DLPACK_CUDA and shape[-2] % 16 == shape[-1] % 4 == 0
+    tiles &= not is_on_gpu(source.weight) and shape[-2] % 16 == shape[-1] % 4 == 0
     out = Projection(
         empty("MlaWeights.pack", source.weight, shape, dtype),
         layout=WeightLayout.TILED if tiles else WeightLayout.PLAIN,
@@ -79,7 +78,9 @@ def _packed(name: str, given: Projection | Array, dtype: str, columns: int | Non
     try:
         pack_projection(source, out)
     except ArgumentError as error:
-        raise ArgumentError("MlaWeights.pack", error.argument.replace("source", name), error.problem) from None
+        raise error.renamed(
+            "MlaWeights.pack", {f"source{field}": name + field for field in ("", ".scale", ".bias")}
+        ) from None
     return replace(out, scale=source.scale if keeps_codes else out.scale, bias=source.bias)
 
 

@@ -1,9 +1,11 @@
-from collections.abc import Callable
 from typing import Any
 
 bench: Any
 
-def devices() -> list[tuple[str, str, list[str]]]: ...
+# Each operator as f(arguments, stage, from_torch). python/binding/module.cpp describes it.
+operators: Any
+# Each operator's arguments, from src/ops/signatures.h.
+tables: dict[str, list[tuple[str, str, int, Any]]]
 
-# Each operator takes its arguments, outputs included, by keyword.
-def __getattr__(operator: str) -> Callable[..., None]: ...
+def devices() -> list[tuple[str, str, list[str]]]: ...
+def layout_of(array: Any) -> tuple[tuple[int, ...], str]: ...

@@ -1,14 +1,13 @@
 """The operators on either side of MLA, and those that pad and unpad. docs/preprocess.md gives the formulas."""
 
 import math
-from numbers import Integral
 
 import numpy as np
 
-from ._arrays import cache_width, dtype_of, empty, last_extent, shape_of, torch_of
-from ._dispatch import operators_for
+from ._arrays import Result, cache_width, check_count, dtype_of, last_extent, shape_of, torch_of
+from ._dispatch import run
 from ._mla_weights import MlaWeights, Projection, WeightLayout, as_projection, heads_and_rows, pack_projection
-from ._types import ArgumentError, Array, Cache, Context
+from ._types import ArgumentError, Array, Cache, Context, spell
 
 __all__ = [
     "MlaWeights",
@@ -27,12 +26,7 @@ __all__ = [
 
 def _check_weights(operator_name: str, weights: MlaWeights) -> None:
     if not isinstance(weights, MlaWeights):
-        raise ArgumentError(operator_name, "weights", f"is a {type(weights).__name__}, expected an attnkit.MlaWeights")
-
-
-def _check_count(operator_name: str, name: str, value: object, least: int) -> None:
-    if not isinstance(value, Integral) or not least <= int(value) < 2**31:
-        raise ArgumentError(operator_name, name, f"is {value!r}, expected an integer from {least} to 2^31 - 1")
+        raise ArgumentError(operator_name, "weights", f"is {spell(weights)}, expected an attnkit.MlaWeights")
 
 
 def mla_preprocess(
@@ -62,21 +56,10 @@ def mla_preprocess(
         _check_weights("mla_preprocess", weights)
         width = cache_width(cache) if out_rope is None else last_extent(weights.kv_norm)
         shape = (*shape_of(hidden)[:1], heads_and_rows(weights.k_up)[0], width)
-        out = empty("mla_preprocess", hidden, shape, None if out_scale is None else "int8")
-    operators_for(hidden).mla_preprocess(
-        hidden=hidden,
-        weights=weights,
-        cos=cos,
-        sin=sin,
-        cache=cache,
-        slots=slots,
-        out=out,
-        out_rope=out_rope,
-        out_scale=out_scale,
-        q_latent=q_latent,
-        context=context,
-    )
-    return out
+        out = Result(hidden, shape, None if out_scale is None else "int8")
+    inputs = {"hidden": hidden, "weights": weights, "cos": cos, "sin": sin, "cache": cache, "slots": slots}
+    outputs = {"out": out, "out_rope": out_rope, "out_scale": out_scale, "q_latent": q_latent}
+    return run("mla_preprocess", inputs | outputs | {"context": context})["out"]
 
 
 def mla_project_values(
@@ -85,9 +68,8 @@ def mla_project_values(
     """Turns the result of `mla_attention` [T, H, L] into each head's values [T, H, Dv]."""
     if out is None:
         _check_weights("mla_project_values", weights)
-        out = empty("mla_project_values", latents, (*shape_of(latents)[:1], *heads_and_rows(weights.v_up)))
-    operators_for(latents).mla_project_values(latents=latents, weights=weights, out=out, context=context)
-    return out
+        out = Result(latents, (*shape_of(latents)[:1], *heads_and_rows(weights.v_up)))
+    return run("mla_project_values", {"latents": latents, "weights": weights, "out": out, "context": context})["out"]
 
 
 def mla_expand(
@@ -107,11 +89,11 @@ def mla_expand(
     like, (heads, plain) = as_projection(weights.k_up).weight, heads_and_rows(weights.k_up)
     rotary = max(cache_width(cache) - last_extent(weights.kv_norm), 0)
     if k is None:
-        k = empty("mla_expand", like, (*shape_of(slots)[:1], heads, plain + rotary))
+        k = Result(like, (*shape_of(slots)[:1], heads, plain + rotary))
     if v is None:
-        v = empty("mla_expand", like, (*shape_of(slots)[:1], *heads_and_rows(weights.v_up)))
-    operators_for(slots).mla_expand(cache=cache, slots=slots, weights=weights, k=k, v=v, context=context)
-    return k, v
+        v = Result(like, (*shape_of(slots)[:1], *heads_and_rows(weights.v_up)))
+    done = run("mla_expand", {"cache": cache, "slots": slots, "weights": weights, "k": k, "v": v, "context": context})
+    return done["k"], done["v"]
 
 
 def unpad(
@@ -133,12 +115,14 @@ def unpad(
     if out is None:
         shape, total = shape_of(padded), 0
         if dtype_of(lens) in ("int32", "int64"):
-            total = int(lens.sum() if torch_of(lens) else np.asarray(lens).sum())
-        out = empty("unpad", padded, (min(max(total, 0), math.prod(shape[:2])), *shape[2:]))
-    operators_for(padded).unpad(
-        padded=padded, lens=lens, out=out, cu_seqlens=cu_seqlens, padding_offsets=padding_offsets, context=context
-    )
-    return out
+            total = int(
+                lens.sum()
+                if torch_of(lens)
+                else np.asarray(lens if hasattr(lens, "__array__") else np.from_dlpack(lens)).sum()
+            )
+        out = Result(padded, (min(max(total, 0), math.prod(shape[:2])), *shape[2:]))
+    outputs = {"out": out, "cu_seqlens": cu_seqlens, "padding_offsets": padding_offsets}
+    return run("unpad", {"padded": padded, "lens": lens, **outputs, "context": context})["out"]
 
 
 def repad(
@@ -146,20 +130,18 @@ def repad(
 ) -> Array:
     """The inverse of `unpad`: [n, ...] to [B, max_len, ...], with zeros as padding. `out` can stand for `max_len`."""
     if out is None:
-        _check_count("repad", "max_len", max_len, 0)
-        out = empty("repad", packed, (last_extent(lens), max_len or 0, *shape_of(packed)[1:]))
+        check_count("repad", "max_len", max_len, 0)
+        out = Result(packed, (last_extent(lens), max_len or 0, *shape_of(packed)[1:]))
     elif max_len is not None and shape_of(out)[1:2] != (max_len,):
-        raise ArgumentError("repad", "max_len", f"is {max_len}, but out has shape {list(shape_of(out))}")
-    operators_for(packed).repad(packed=packed, lens=lens, out=out, context=context)
-    return out
+        raise ArgumentError("repad", "max_len", f"is {max_len}, but ", "out", f" has shape {list(shape_of(out))}")
+    return run("repad", {"packed": packed, "lens": lens, "out": out, "context": context})["out"]
 
 
 def last_tokens(packed: Array, lens: Array, *, out: Array | None = None, context: Context | None = None) -> Array:
     """Each sequence's last row of `packed` [n, ...], as [B, ...]. An empty sequence gets zeros."""
     if out is None:
-        out = empty("last_tokens", packed, (last_extent(lens), *shape_of(packed)[1:]))
-    operators_for(packed).last_tokens(packed=packed, lens=lens, out=out, context=context)
-    return out
+        out = Result(packed, (last_extent(lens), *shape_of(packed)[1:]))
+    return run("last_tokens", {"packed": packed, "lens": lens, "out": out, "context": context})["out"]
 
 
 def la_preprocess(
@@ -177,14 +159,14 @@ def la_preprocess(
 
     S' is S rounded up to a multiple of `align`, or any length from S on in an output that is given. The padding is 0.
     """
-    _check_count("la_preprocess", "align", align, 1)
+    check_count("la_preprocess", "align", align, 1)
 
     def result(source: Array, given: Array | None) -> Array:
         if given is not None:
             return given
         batch, tokens, heads, width = shape if len(shape := shape_of(source)) == 4 else (0, 0, 0, 0)
-        return empty("la_preprocess", source, (batch, heads, -(-tokens // align) * align, width), "float16")
+        return Result(source, (batch, heads, -(-tokens // align) * align, width), "float16")
 
-    out_q, out_k, out_v = result(q, out_q), result(k, out_k), result(v, out_v)
-    operators_for(q).la_preprocess(q=q, k=k, v=v, out_q=out_q, out_k=out_k, out_v=out_v, context=context)
-    return out_q, out_k, out_v
+    outputs = {"out_q": result(q, out_q), "out_k": result(k, out_k), "out_v": result(v, out_v)}
+    done = run("la_preprocess", {"q": q, "k": k, "v": v, **outputs, "context": context})
+    return done["out_q"], done["out_k"], done["out_v"]

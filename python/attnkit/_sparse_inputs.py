@@ -1,10 +1,9 @@
 """The operators that feed `sparse_mla_attention`. docs/sparse-mla.md shows them together in a layer."""
 
-from numbers import Integral
 from typing import Any
 
-from ._arrays import allows, empty, last_extent, shape_of
-from ._dispatch import operators_for
+from ._arrays import Result, allows, check_count, last_extent, shape_of
+from ._dispatch import run
 from ._types import ArgumentError, Array, Compressor, Context, KeyStream, Pairing
 
 __all__ = ["compress_kv", "hadamard", "index_topk", "rope"]
@@ -28,18 +27,16 @@ def rope(
     are [Q, R / 2]. Q is [T] or [B, S], and there an axis of size 1 broadcasts. `out` may be x.
     """
     if out is None:
-        out = empty("rope", x, shape_of(x))
+        out = Result(x, shape_of(x))
     options = {"positions": positions, "pairing": pairing, "leading": leading, "inverse": inverse}
-    operators_for(x).rope(x=x, cos=cos, sin=sin, out=out, context=context, **options)
-    return out
+    return run("rope", {"x": x, "cos": cos, "sin": sin, "out": out, "context": context, **options})["out"]
 
 
 def hadamard(x: Array, *, out: Array | None = None, context: Context | None = None) -> Array:
     """The orthonormal Hadamard transform of the last axis, whose size is a power of two. `out` may be x."""
     if out is None:
-        out = empty("hadamard", x, shape_of(x))
-    operators_for(x).hadamard(x=x, out=out, context=context)
-    return out
+        out = Result(x, shape_of(x))
+    return run("hadamard", {"x": x, "out": out, "context": context})["out"]
 
 
 def compress_kv(
@@ -61,9 +58,8 @@ def compress_kv(
     number of tokens that a row pools, plus the most draft tokens that may be rejected, less one.
     """
     options = {"cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "state_slots": state_slots, "context": context}
-    operators_for(values).compress_kv(
-        values=values, gates=gates, compressor=compressor, state=state, stream=stream, **options
-    )
+    operands = {"values": values, "gates": gates, "compressor": compressor, "state": state, "stream": stream}
+    run("compress_kv", operands | options)
 
 
 def index_topk(
@@ -87,15 +83,17 @@ def index_topk(
     `return_scores`, the result is (indices, float32 scores). `out` may stand in for `top_k`.
     """
     if top_k is None and out is None:
-        raise ArgumentError("index_topk", "top_k", "is required, unless out is given")
-    if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 0):
-        raise ArgumentError("index_topk", "top_k", f"is {top_k!r}, expected an integer of 0 or more")
+        raise ArgumentError("index_topk", "top_k", "is required, unless ", "out", " is given")
+    if top_k is not None:
+        check_count("index_topk", "top_k", top_k, 0, 2**30 - 1)
     if out is None:
-        out = empty("index_topk", q, (*shape_of(q)[:-2], top_k or 0), "int32")
+        out = Result(q, (*shape_of(q)[:-2], top_k or 0), "int32")
     elif not allows(top_k, last_extent(out)):
-        raise ArgumentError("index_topk", "top_k", f"is {top_k}, but out has {last_extent(out)} entries per list")
+        raise ArgumentError(
+            "index_topk", "top_k", f"is {top_k}, but ", "out", f" has {last_extent(out)} entries per list"
+        )
     if return_scores and scores is None:
-        scores = empty("index_topk", q, shape_of(out), "float32")
+        scores = Result(q, shape_of(out), "float32")
     options = {"cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "slots_in": slots_in, "context": context}
-    operators_for(q).index_topk(q=q, weights=weights, keys=keys, out=out, scores=scores, **options)
-    return (out, scores) if return_scores else out
+    done = run("index_topk", {"q": q, "weights": weights, "keys": keys, "out": out, "scores": scores, **options})
+    return (done["out"], done["scores"]) if return_scores else done["out"]

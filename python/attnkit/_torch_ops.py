@@ -1,64 +1,79 @@
 """Registers the operators under `torch.ops.attnkit`. Like the C++ functions, they fill arrays that the caller made."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 
-from . import _native
-from ._arrays import NO_GRADIENTS, records_gradients
-from ._stages import DESCRIBE, PLAN, StagedContext, run_stage
+from ._arrays import NO_GRADIENTS, Result, records_gradients
+from ._dispatch import DESCRIBE, OPERATORS, PLAN, RUN, plan_directly
 from ._torch_schemas import SIGNATURES, rebuild
-from ._types import ArgumentError, Context
+from ._torch_views import guard_view
+from ._types import ArgumentError, CallInfo
 
-_CONTEXT_FIELDS = tuple(field.name for field in fields(Context))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _PlanRequest(Context):
-    """Turns an attention call into its `plan_` operator, whose result joins `plans`."""
-
-    plans: list[torch.Tensor]
+_NO_TANGENTS = "has a tangent, but attnkit has no forward-mode derivative: detach it"
 
 
-def _record(name: str, /, **arguments: Any) -> None:
-    """What `_native.<name>(**arguments)` does, in a form that torch can record."""
-    signature, context = SIGNATURES[name], arguments.get("context")
-    if isinstance(context, StagedContext):  # `describe` returns no tensor, so no graph can hold it
-        getattr(_native, name)(**arguments)
+def record(name: str, arguments: dict[str, Any]) -> None:
+    """Runs an operator through torch's dispatcher. Each `Result` in `arguments` becomes an array."""
+    for argument, value in list(arguments.items()):
+        if isinstance(value, Result):
+            arguments[argument] = value.allocate(name)
+    if (flat := _flatten(name, arguments)) is None:
+        OPERATORS[name](arguments, RUN, True)
         return
+    signature = SIGNATURES[name]
+    for argument, value in flat.items():
+        if signature.leaves[argument].written:
+            torch.ops.attnkit._guard_view.default(value, name, signature.leaves[argument].path)
+    operands = [flat.pop(operand, None) for operand in signature.operands]
+    getattr(torch.ops.attnkit, name).default(*operands, **flat)
+
+
+def record_plan(name: str, arguments: dict[str, Any]) -> Any:
+    """Likewise for `make_plan`, which needs no memory for results, and no workspace."""
+    for argument, value in list(arguments.items()):
+        if isinstance(value, Result) and isinstance(value.like, torch.Tensor):
+            arguments[argument] = Result(value.like, (), value.dtype).allocate(name).expand(value.shape)
+    if (flat := _flatten(name, arguments)) is None:
+        return plan_directly(name, arguments, True)
+    flat.pop("context_workspace", None)
+    operands = [flat.pop(operand, None) for operand in SIGNATURES[name].operands]
+    plan = getattr(torch.ops.attnkit, f"plan_{name}").default(*operands, **flat)
+    return flat["plan"].copy_(plan) if "plan" in flat else plan
+
+
+def _flatten(name: str, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments by their names in the schema, or None if there is no tensor among them for torch to see."""
+    signature = SIGNATURES[name]
     flat: dict[str, Any] = {}
     for argument, value in arguments.items():
         if argument not in signature.parts:
             raise TypeError(f"{name}() got an unexpected keyword argument '{argument}'")
         if value is not None:
             signature.parts[argument].flatten(value, flat)
-    for argument in signature.written:
-        if argument in flat:
-            torch.ops.attnkit._guard_view.default(flat[argument], name, argument)
-    operands = [flat.pop(operand, None) for operand in signature.operands]
-    if not isinstance(context, _PlanRequest):
-        getattr(torch.ops.attnkit, name).default(*operands, **flat)
-    elif "plan" in signature.parts:
-        flat.pop("context_workspace", None)  # planning needs none
-        context.plans.append(getattr(torch.ops.attnkit, f"plan_{name}").default(*operands, **flat))
-    else:
-        raise ArgumentError("make_plan", "operator", "takes no plan")
+    has_tensors, foreign = False, None
+    for argument, value in flat.items():
+        leaf = signature.leaves[argument]
+        for item in value if leaf.type == "Tensor[]" else [value]:
+            if not leaf.type.startswith("Tensor"):
+                _refuse_derivatives(name, leaf.path, item)  # the dispatcher would see only its value
+            elif isinstance(item, torch.Tensor):
+                has_tensors = True
+            else:
+                foreign = leaf.path
+    if has_tensors and foreign:
+        raise ArgumentError(name, foreign, "is no torch tensor, so torch cannot trace or transform this call")
+    return flat if has_tensors else None
 
 
-RECORDED = SimpleNamespace(**{name: partial(_record, name) for name in SIGNATURES})
-
-
-def plan_through_torch(operator: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-    context = kwargs.get("context") or Context()
-    request = _PlanRequest(**{field: getattr(context, field) for field in _CONTEXT_FIELDS}, plans=[])
-    operator(*args, **{**kwargs, "context": request})
-    given: torch.Tensor | None = kwargs.get("plan")
-    return request.plans[0] if given is None else given.copy_(request.plans[0])
+def _refuse_derivatives(name: str, path: str, value: Any) -> None:
+    if records_gradients(value):
+        raise ArgumentError(name, path, NO_GRADIENTS)
+    if isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        raise ArgumentError(name, path, _NO_TANGENTS)
 
 
 def _given(name: str, operands: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
@@ -66,23 +81,37 @@ def _given(name: str, operands: tuple[Any, ...], options: dict[str, Any]) -> dic
     return {argument: value for argument, value in flat.items() if value is not None}
 
 
+def _autograd(name: str, operator: Any, keys: Any, /, *operands: Any, **options: Any) -> Any:
+    """Sees tensors before a transform or a subclass unwraps them."""
+    leaves, given = SIGNATURES[name].leaves, _given(name, operands, options)
+    for argument, value in given.items():
+        for item in value if isinstance(value, list) else [value]:
+            _refuse_derivatives(name, leaves[argument].path, item)
+    with torch._C._AutoDispatchBelowAutograd():
+        plan = operator.redispatch(keys & torch._C._after_autograd_keyset, *operands, **options)
+    if plan is None:
+        torch.autograd.graph.increment_version(value for argument, value in given.items() if leaves[argument].written)
+    return plan
+
+
 def _run(name: str, /, *operands: Any, **options: Any) -> None:
-    getattr(_native, name)(**rebuild(SIGNATURES[name].parts, _given(name, operands, options)))
+    OPERATORS[name](rebuild(SIGNATURES[name].parts, _given(name, operands, options)), RUN, True)
 
 
-def _fake_run(name: str, /, *operands: Any, **options: Any) -> None:
+def _fake_run(*operands: Any, **options: Any) -> None:
     """There is no result to describe, and shapes are checked when the call runs."""
-    for argument, value in _given(name, operands, options).items():
-        if any(map(records_gradients, value if isinstance(value, list) else [value])):
-            raise ArgumentError(name, argument, NO_GRADIENTS)
 
 
 def _plan(name: str, /, *operands: Any, **options: Any) -> torch.Tensor:
     """A new plan, of the size of `plan` if there is one."""
-    operator, arguments = getattr(_native, name), rebuild(SIGNATURES[name].parts, _given(name, operands, options))
-    shape = arguments["plan"].shape if "plan" in arguments else run_stage(DESCRIBE, operator, (), arguments).plan_size
+    arguments = rebuild(SIGNATURES[name].parts, _given(name, operands, options))
+    shape = (
+        arguments["plan"].shape
+        if "plan" in arguments
+        else CallInfo(*OPERATORS[name](arguments, DESCRIBE, True)).plan_size
+    )
     plan: torch.Tensor = arguments["q"].new_zeros(shape, dtype=torch.int32)
-    run_stage(PLAN, operator, (), arguments | {"plan": plan})
+    OPERATORS[name](arguments | {"plan": plan}, PLAN, True)
     return plan
 
 
@@ -90,38 +119,19 @@ def _fake_plan(q: torch.Tensor, /, *operands: Any, plan: torch.Tensor | None = N
     return q.new_empty([torch.library.get_ctx().new_dynamic_size()] if plan is None else plan.shape, dtype=torch.int32)
 
 
-def _guard_view(written: torch.Tensor, name: str, argument: str) -> None:
-    """Keeps torch from misplacing a view that a graph takes and an operator writes, such as `pool[:, 1]`.
-
-    torch 2.11 to 2.16 lower such a view's offset as 0 if it is symbolic, and count that of its base twice. This is an
-    operator so that it runs during functionalisation, when views of a graph's inputs can be told from the inputs.
-    """
-    if not isinstance(written, FunctionalTensor):
-        return
-    base = written._inference_mode_base if torch.is_inference_mode_enabled() else written._base
-    if base is None:
-        return
-    if base.storage_offset() != 0:
-        problem = (
-            "is a view of an input that is itself a slice, which torch would compile to a write in the wrong place"
-        )
-        raise ArgumentError(name, argument, f"{problem}: pass the view to the compiled function, or the whole array")
-    offset: Any = written.storage_offset()
-    if not isinstance(offset, int):
-        for symbol in offset.node.expr.free_symbols:
-            offset.node.shape_env.evaluate_expr(symbol)  # makes it a constant of this graph
-
-
-def _register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _register(name: str, of: str, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, partial(kernel, of), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, partial(_autograd, of, getattr(torch.ops.attnkit, name).default), "Autograd", with_keyset=True)
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")  # torch's fallback needs a result
     torch.library.register_fake(f"attnkit::{name}", fake, lib=_LIBRARY)
 
 
 _LIBRARY = torch.library.Library("attnkit", "DEF")
 _LIBRARY.define("_guard_view(Tensor written, str name, str argument) -> ()", tags=(torch.Tag.pt2_compliant_tag,))
-_LIBRARY.impl("_guard_view", _guard_view, "CompositeImplicitAutograd")
+for _key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+    _LIBRARY.impl("_guard_view", guard_view, _key)
 for _name, _signature in SIGNATURES.items():
-    _register(_name, _signature.schema(), partial(_run, _name), partial(_fake_run, _name))
+    _register(_name, _name, _signature.schema(), _run, _fake_run)
     if "plan" in _signature.parts:
-        _register(f"plan_{_name}", _signature.schema(plans=True), partial(_plan, _name), _fake_plan)
+        _register(f"plan_{_name}", _name, _signature.schema(plans=True), _plan, _fake_plan)

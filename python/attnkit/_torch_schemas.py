@@ -1,96 +1,39 @@
 """The operators' arguments, as torch's schemas spell them.
 
 A schema knows no records, so each field of one becomes an argument: `k_cache.scale` is `k_cache_scale`, and the main
-array keeps the record's name. Below, "!" marks what a call writes, and "?" an operand that may be None.
+array keeps the record's name.
 """
 
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, fields
-from enum import Enum
+from enum import Enum, IntFlag
 from typing import Any
 
-from ._mla_weights import MlaWeights, Projection, WeightLayout
-from ._types import ArgumentError, Cache, Compressor, Context, Format, IndexMode, KeyStream, Layout, MaskRows, Pairing
+import torch
 
-_QUERIES = "Tensor cu_seqlens_q, Tensor q_lens"
-_SOFTMAX = f"{_QUERIES}, Tensor q_rope, float scale, Tensor sinks, Tensor! lse, Tensor plan, bool batch_invariant"
-_ATTENTION = f"""{_SOFTMAX}, Tensor q_positions, Tensor kv_starts, bool causal, SymInt[] window, float softcap,
-    Tensor request_scale, Tensor q_scale, Tensor out_scale, Tensor alibi_slopes, Tensor mask, MaskRows mask_rows,
-    Tensor slot_bias"""
-_PAGES = "Tensor page_table, Tensor kv_lens"
+from . import _mla_weights, _native, _types
+from ._types import ArgumentError, spell
 
-# Operands, which are positional, then options.
-_OPERATORS = {
-    "paged_attention": (f"Tensor q, Cache k_cache, Cache v_cache, {_PAGES}, Tensor! out", _ATTENTION),
-    "attention": ("Tensor q, Cache k, Cache v, Tensor! out", f"Tensor cu_seqlens_kv, Tensor kv_lens, {_ATTENTION}"),
-    "mla_attention": (f"Tensor q, Cache cache, {_PAGES}, Tensor! out", _ATTENTION),
-    "sparse_mla_attention": (
-        "Tensor q, KeyStream kv, KeyStream? extra, Tensor! out",
-        f"{_SOFTMAX}, bool lse_counts_sink, Tensor! max_scores",
-    ),
-    "merge_attention": ("Tensor[] outs, Tensor[] lses, Tensor! out", "Tensor! lse"),
-    "write_kv": ("Tensor k, Tensor? v, Cache! k_cache, Cache!? v_cache, Tensor slots", ""),
-    "write_mla": ("Tensor latent, Tensor? rope, Cache! cache, Tensor slots", ""),
-    "read_cache": ("Cache cache, Tensor slots, Tensor! out", ""),
-    "rope": (
-        "Tensor x, Tensor cos, Tensor sin, Tensor! out",
-        "Tensor positions, Pairing pairing, bool leading, bool inverse",
-    ),
-    "hadamard": ("Tensor x, Tensor! out", ""),
-    "compress_kv": (
-        "Tensor values, Tensor gates, Tensor! state, KeyStream! stream",
-        f"Compressor compressor, {_QUERIES}, Tensor state_slots",
-    ),
-    "index_topk": (
-        "Tensor q, Tensor weights, KeyStream keys, Tensor! out",
-        f"{_QUERIES}, Tensor! scores, KeyStream slots_in",
-    ),
-    "pack_projection": ("Projection source, Projection! out", ""),
-    "mla_preprocess": (
-        "Tensor hidden, Tensor? cos, Tensor? sin, Cache! cache, Tensor slots, Tensor! out",
-        "MlaWeights weights, Tensor! out_rope, Tensor out_scale, Tensor! q_latent",
-    ),
-    "mla_project_values": ("Tensor latents, Tensor! out", "MlaWeights weights"),
-    "mla_expand": ("Cache cache, Tensor slots, Tensor! k, Tensor! v", "MlaWeights weights"),
-    "unpad": ("Tensor padded, Tensor lens, Tensor! out", "Tensor! cu_seqlens, Tensor! padding_offsets"),
-    "repad": ("Tensor packed, Tensor lens, Tensor! out", ""),
-    "last_tokens": ("Tensor packed, Tensor lens, Tensor! out", ""),
-    "la_preprocess": ("Tensor q, Tensor k, Tensor v, Tensor! out_q, Tensor! out_k, Tensor! out_v", ""),
-}
 
-# Here "!" marks the fields that are written if the record is.
-_RECORDS: dict[str, tuple[type, str]] = {
-    "Cache": (Cache, "Tensor! data, Layout layout, Format format, Scale! scale, Tensor offset, Tensor! rope"),
-    "KeyStream": (
-        KeyStream,
-        f"""Cache! cache, {_PAGES}, Tensor cu_seqlens_kv, Tensor indices, Tensor index_lens, IndexMode index_mode,
-        bool causal, SymInt[] window, SymInt ratio, Tensor residual, Tensor q_positions""",
-    ),
-    "Compressor": (
-        Compressor,
-        "Tensor position_bias, Tensor gain, Tensor cos, Tensor sin, float epsilon, bool hadamard",
-    ),
-    "Projection": (Projection, "Tensor! weight, WeightLayout layout, Tensor! scale, Tensor bias"),
-    "MlaWeights": (
-        MlaWeights,
-        """Projection kv_down, Projection q_down, Projection q_up, Projection k_up, Projection v_up, Tensor input_norm,
-        Tensor input_norm_bias, Tensor q_norm, Tensor q_norm_bias, Tensor kv_norm, float input_epsilon,
-        float latent_epsilon, Tensor hidden_scale, Tensor hidden_offset, Tensor q_latent_scale, Tensor q_latent_offset,
-        Pairing pairing""",
-    ),
-    "Context": (Context, "int stream, int threads, Tensor! workspace, str kernel_set, bool check_values"),
-}
-_MAIN_FIELDS = {Cache: "data", KeyStream: "cache", Projection: "weight"}
-_ENUMS: dict[str, type[Enum]] = {
-    enum.__name__: enum for enum in (Format, IndexMode, Layout, MaskRows, Pairing, WeightLayout)
-}
+class Trait(IntFlag):
+    """As in src/ops/fields.h."""
+
+    WRITTEN = 1
+    OPTIONAL = 2
+    MAIN = 4
+    SCALE = 8
+    KEYWORD = 64
+
+
+_PUBLIC_TYPES = vars(_types) | vars(_mla_weights)
 
 
 @dataclass(frozen=True)
 class Plain:
-    """An argument that a schema can hold as it is."""
+    """An argument that a schema can hold as it is. `path` is its name in Python."""
 
     name: str
+    path: str
     type: str
     written: bool = False
 
@@ -112,7 +55,7 @@ class Choice(Plain):
 
     def flatten(self, value: Any, flat: dict[str, Any]) -> None:
         if not isinstance(value, self.enum):
-            raise ArgumentError("torch.ops.attnkit", self.name, f"is not an attnkit.{self.enum.__name__}")
+            raise _wrong_type(self.path, value, self.enum)
         flat[self.name] = value.name
 
     def rebuild(self, flat: dict[str, Any]) -> Any:
@@ -128,10 +71,11 @@ class Scale(Plain):
 
     def leaves(self) -> Iterator[Plain]:
         yield self
-        yield Plain(f"{self.name}_value", "float")
+        yield Plain(f"{self.name}_value", self.path, "float")
 
     def flatten(self, value: Any, flat: dict[str, Any]) -> None:
-        flat[self.name if hasattr(value, "shape") else f"{self.name}_value"] = value
+        is_array = isinstance(value, torch.Tensor) or hasattr(value, "__dlpack__")
+        flat[self.name if is_array else f"{self.name}_value"] = value
 
     def rebuild(self, flat: dict[str, Any]) -> Any:
         return flat.get(self.name, flat.get(f"{self.name}_value"))
@@ -140,9 +84,10 @@ class Scale(Plain):
 @dataclass(frozen=True)
 class Record:
     name: str
+    path: str
     kind: type
     parts: dict[str, "Plain | Record"]
-    required: tuple[str, ...]
+    main: "Plain | Record | None"
 
     def leaves(self) -> Iterator[Plain]:
         for part in self.parts.values():
@@ -153,15 +98,20 @@ class Record:
             for field, part in self.parts.items():
                 if (given := getattr(value, field)) is not None:
                     part.flatten(given, flat)
-        elif self.kind in (Cache, Projection):  # a bare array stands for a plain one
+        elif isinstance(self.main, Plain):  # a bare array stands for a plain one
             flat[self.name] = value
         else:
-            raise ArgumentError("torch.ops.attnkit", self.name, f"is not an attnkit.{self.kind.__name__}")
+            raise _wrong_type(self.path, value, self.kind)
 
     def rebuild(self, flat: dict[str, Any]) -> Any:
-        if self.kind in _MAIN_FIELDS and self.name not in flat:
+        if self.main and self.name not in flat:
             return None
-        return self.kind(**dict.fromkeys(self.required) | rebuild(self.parts, flat))
+        required = [field.name for field in fields(self.kind) if field.default is MISSING]
+        return self.kind(**dict.fromkeys(required) | rebuild(self.parts, flat))
+
+
+def _wrong_type(path: str, value: Any, expected: type) -> ArgumentError:
+    return ArgumentError("torch.ops.attnkit", path, f"is {spell(value)}, expected an attnkit.{expected.__name__}")
 
 
 def rebuild(parts: dict[str, Plain | Record], flat: dict[str, Any]) -> dict[str, Any]:
@@ -169,40 +119,38 @@ def rebuild(parts: dict[str, Plain | Record], flat: dict[str, Any]) -> dict[str,
     return {name: value for name, part in parts.items() if (value := part.rebuild(flat)) is not None}
 
 
-def _entries(declarations: str) -> list[list[str]]:
-    return [declaration.split() for declaration in declarations.split(",") if declaration.strip()]
-
-
-def _parse(spelling: str, name: str, may_write: bool = True) -> Plain | Record:
-    base, written = spelling.rstrip("!?"), may_write and "!" in spelling
-    if base in _ENUMS:
-        return Choice(name, "str", enum=_ENUMS[base])
-    if base == "Scale":
-        return Scale(name, "Tensor", written)
-    if base not in _RECORDS:
-        return Plain(name, base, written)
-    kind, declarations = _RECORDS[base]
-    parts = {
-        field: _parse(inner, name if field == _MAIN_FIELDS.get(kind) else f"{name}_{field}", written)
-        for inner, field in _entries(declarations)
-    }
-    return Record(name, kind, parts, tuple(field.name for field in fields(kind) if field.default is MISSING))
+def _part(name: str, path: str, kind: str, traits: int, detail: Any) -> Plain | Record:
+    written = bool(traits & Trait.WRITTEN)
+    if kind not in _PUBLIC_TYPES:
+        return (Scale if traits & Trait.SCALE else Plain)(name, path, kind, written)
+    if issubclass(public := _PUBLIC_TYPES[kind], Enum):
+        return Choice(name, path, "str", enum=public)
+    parts, main = {}, None
+    for field, inner, own, more in detail:
+        is_main = own & Trait.MAIN
+        names = name if is_main else f"{name}_{field}", path if is_main and inner == "Tensor" else f"{path}.{field}"
+        parts[field] = _part(*names, inner, own if written else own & ~int(Trait.WRITTEN), more)
+        main = parts[field] if is_main else main
+    return Record(name, path, public, parts, main)
 
 
 class Signature:
     """One operator's arguments. `operands` are the positional ones, and say whether each may be None."""
 
-    def __init__(self, operands: str, options: str) -> None:
-        self.operands = {name: spelling.endswith("?") for spelling, name in _entries(operands)}
-        entries = _entries(f"{operands}, {options}, Context! context")
-        self.parts = {name: _parse(spelling, name) for spelling, name in entries}
-        self.leaves = [leaf for part in self.parts.values() for leaf in part.leaves()]
-        self.written = tuple(leaf.name for leaf in self.leaves if leaf.written)
+    def __init__(self, table: list[tuple[str, str, int, Any]]) -> None:
+        parts = {field[0]: _part(field[0], *field) for field in table}
+        self.operands = {
+            name: bool(traits & Trait.OPTIONAL)
+            for name, _, traits, _ in table
+            if not traits & Trait.KEYWORD and getattr(parts[name], "main", True)
+        }
+        self.parts = {name: parts[name] for name in self.operands} | parts
+        self.leaves = {leaf.name: leaf for part in self.parts.values() for leaf in part.leaves()}
 
     def schema(self, plans: bool = False) -> str:
         """The schema of the operator, or of the one that only `plans` it, which writes nothing."""
         positional, keywords = [], []
-        for leaf in self.leaves:
+        for leaf in self.leaves.values():
             spelling = f"{leaf.type}({leaf.name}!)" if leaf.written and not plans else leaf.type
             if leaf.name in self.operands:
                 positional.append(f"{spelling}{'?' * self.operands[leaf.name]} {leaf.name}")
@@ -211,4 +159,4 @@ class Signature:
         return f"({', '.join([*positional, '*', *keywords])}) -> {'Tensor' if plans else '()'}"
 
 
-SIGNATURES = {name: Signature(*declarations) for name, declarations in _OPERATORS.items()}
+SIGNATURES = {name: Signature(table) for name, table in _native.tables.items()}

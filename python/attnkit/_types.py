@@ -1,5 +1,7 @@
 """The enums, records and errors that operators share. Each mirrors the C++ type of the same name."""
 
+import reprlib
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from typing import Any, TypeAlias
@@ -9,16 +11,35 @@ Array: TypeAlias = Any
 
 
 class ArgumentError(ValueError):
-    """A call was refused, and nothing was written."""
+    """A call was refused, and nothing was written.
 
-    def __init__(self, operator_name: str, argument: str, problem: str) -> None:
-        super().__init__(operator_name, argument, problem)
+    `phrases` is the problem in pieces. Those at odd indices are the names of other arguments.
+    """
+
+    def __init__(self, operator_name: str, argument: str, problem: str, *rest: str) -> None:
+        super().__init__(operator_name, argument, problem, *rest)
         self.operator_name = operator_name
         self.argument = argument
-        self.problem = problem
+        self.phrases = (problem, *rest)
+        self.problem = "".join(self.phrases)
 
     def __str__(self) -> str:
         return f"{self.operator_name}: {self.argument} {self.problem}"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"  # which is what torch.compile shows
+
+    def renamed(self, operator_name: str, names: Mapping[str, str]) -> "ArgumentError":
+        """The same refusal by a wrapper, which has other `names` for some arguments."""
+        phrases = [names.get(phrase, phrase) if index % 2 else phrase for index, phrase in enumerate(self.phrases)]
+        return ArgumentError(operator_name, names.get(self.argument, self.argument), *phrases)
+
+
+def spell(value: object) -> str:
+    """A wrong value as a message gives it: as it was typed if that is short, and otherwise by its type."""
+    if isinstance(value, int | float | str | tuple | list | None):
+        return reprlib.repr(value)
+    return f"of type {type(value).__name__}"
 
 
 class DeviceError(RuntimeError):

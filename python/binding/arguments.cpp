@@ -1,222 +1,214 @@
 #include "arguments.h"
 
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 
-#include <algorithm>
-#include <map>
-#include <utility>
+#include <cmath>
+#include <cstring>
+#include <limits>
 
-#include "attnkit/error.h"
-#include "dlpack.h"
+#include "core/float_mode.h"
 
 namespace attnkit::python {
 namespace {
 
-// Python helpers are looked up once and never released, so that nothing is freed after the interpreter.
-nb::handle imported(const char* module, const char* name) {
-  return nb::object(nb::module_::import_(module).attr(name)).release();
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+// The table points to constants, for the library's sake. Here the objects behind it are the binding's own.
+template <class T>
+T& writable(const T* pointer) {
+  return *const_cast<T*>(pointer);
 }
 
-nb::handle public_type(const char* name) {
-  static std::map<std::string_view, nb::handle> known;
-  nb::handle& type = known[name];
-  if (!type) type = imported("attnkit", name);
-  return type;
+bool is_instance(nb::handle value, const char* type) {
+  static std::vector<std::pair<const char*, nb::handle>> known;
+  const auto entry = std::ranges::find(known, type, &decltype(known)::value_type::first);
+  nb::handle found = entry == known.end() ? nb::handle() : entry->second;
+  if (!found) known.emplace_back(type, found = imported("attnkit", type));
+  return PyType_IsSubtype(Py_TYPE(value.ptr()), reinterpret_cast<PyTypeObject*>(found.ptr()));
 }
 
-// Results carry no graph, so a backward pass would leave the operator out without a word.
-bool wants_gradient(nb::handle array) {
-  static const nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
-  static const nb::handle records_gradients = imported("attnkit._arrays", "records_gradients");
-  return nb::getattr(array, requires_grad, Py_False).is(Py_True) && nb::cast<bool>(records_gradients(array));
+bool is_array(nb::handle value) {
+  static const nb::handle dlpack = interned("__dlpack__");
+  return !PyFloat_Check(value.ptr()) && nb::hasattr(value, dlpack);
 }
 
-std::string class_of(nb::handle value) { return nb::inst_name(value).c_str(); }
+constexpr double kRoundsToInfinity = 0x1.FFFFFFp127;
+
+const char* text_of(nb::handle key) { return nb::cast<const char*>(key); }
 
 }  // namespace
 
-Operator::Operator(const char* name, Function function) noexcept
-    : name(name), function(function), next(std::exchange(first, this)) {}
-
-Arguments::Arguments(CallState& state, const nb::dict& values, std::string prefix)
-    : state_(state), prefix_(std::move(prefix)) {
-  entries_.reserve(values.size());
-  for (const auto& [key, value] : values) entries_.push_back({nb::cast<std::string_view>(key), nb::borrow(value)});
+Arguments::Arguments(const char* operator_name, const Fields& fields, const nb::dict& given)
+    : operator_name_(operator_name) {
+  arrays_.reserve(16);
+  for (const auto& [key, value] : given) {
+    if (read_keyword(fields, 0, text_of(key), value)) continue;
+    const std::string call = std::string(operator_name) + "()";
+    throw nb::type_error((call + " got an unexpected keyword argument '" + text_of(key) + "'").c_str());
+  }
 }
 
-void Arguments::fail(const char* name, const std::string& problem) const {
-  throw ArgumentError(state_.operator_name, prefix_ + name, problem);
+bool Arguments::read_keyword(const Fields& fields, unsigned traits, const char* keyword, nb::handle value) {
+  for (const Field& field : fields) {
+    if (!field.name || field.name[0] != keyword[0] || strcmp(field.name, keyword) != 0) continue;
+    read(field, {field.name}, field.traits | traits, value);
+    return true;
+  }
+  return std::ranges::any_of(fields, [&](const Field& options) {
+    return !options.name && read_keyword(std::get<Record>(options.value).fields(), kOptional, keyword, value);
+  });
 }
 
-nb::handle Arguments::object(const char* name) {
-  const auto entry = std::ranges::find(entries_, std::string_view(name), &Entry::name);
-  if (entry == entries_.end()) return {};
-  entry->read = true;
-  return entry->value.is_none() ? nb::handle() : nb::handle(entry->value);
+void Arguments::read(const Field& field, const Name& name, unsigned traits, nb::handle value) {
+  if (value.is_none()) {
+    if (!(traits & kOptional)) fail(name, "is required");
+    return;
+  }
+  const Overloaded by_kind{
+      [&](const Tensor* to) {
+        if (!(traits & kScale) || is_array(value))
+          return arrays_.push_back({name, nb::borrow(value), &writable(to), traits});
+        writable(to) = Tensor(&scales_.emplace_front(read_float(name, value)), DType::kFloat32, {});
+      },
+      [&](const std::span<const Tensor>* to) { read_list(writable(to), name, value); },
+      [&](const Record& to) { read_record(to.fields(), name, traits, value); },
+      [&](const Choice& to) {
+        static const nb::handle number = interned("_value_");
+        if (!is_instance(value, to.type)) fail_type(name, value, std::string("an attnkit.") + to.type);
+        writable(to.value) = nb::cast<uint8_t>(value.attr(number));
+      },
+      [&](const bool* to) {
+        if (nb::isinstance<nb::str>(value)) fail_type(name, value, "True or False");
+        writable(to) = static_cast<bool>(nb::bool_(value));
+      },
+      [&](const int* to) { writable(to) = read_as<int>(name, value, "an integer of 32 bits"); },
+      [&](const int64_t* to) { writable(to) = read_as<int64_t>(name, value, "an integer of 64 bits"); },
+      [&](const float* to) { writable(to) = read_float(name, value); },
+      [&](const std::optional<float>* to) { writable(to) = read_float(name, value); },
+      [&](const Window* to) { writable(to) = read_window(name, value); },
+      [&](const std::string_view* to) { writable(to) = kernel_set_ = read_as<std::string>(name, value, "a string"); },
+      [&](void* const* to) {
+        writable(to) = reinterpret_cast<void*>(read_as<uintptr_t>(name, value, "a cudaStream_t as an integer"));
+        has_stream_ = true;
+      }};
+  std::visit(by_kind, field.value);
+}
+
+void Arguments::read_record(const Fields& fields, const Name& name, unsigned traits, nb::handle value) {
+  if (!is_instance(value, fields.type())) {
+    const Field& first = *fields.begin();
+    const bool takes_bare_array = (first.traits & kMain) && first.get<Tensor>();
+    if (!takes_bare_array) fail_type(name, value, std::string("an attnkit.") + fields.type());
+    return read(first, name, traits_within(first, traits), value);
+  }
+  for (const auto& [key, member] : nb::steal<nb::dict>(PyObject_GenericGetDict(value.ptr(), nullptr))) {
+    if (member.is_none()) continue;
+    const char* attribute = text_of(key);
+    const Field* field = std::ranges::find_if(fields, [&](const Field& each) { return !strcmp(each.name, attribute); });
+    if (field != fields.end()) read(*field, name_of(*field, name), traits_within(*field, traits), member);
+  }
+}
+
+void Arguments::read_list(std::span<const Tensor>& list, Name name, nb::handle value) {
+  const nb::list arrays(value);
+  std::vector<Tensor>& tensors = lists_.emplace_front(arrays.size());
+  list = tensors;
+  for (name.index = 0; name.index < std::ssize(tensors); ++name.index) {
+    read({name.path[0], &tensors[name.index]}, name, 0, arrays[name.index]);
+  }
+}
+
+Window Arguments::read_window(const Name& name, nb::handle value) {
+  if (!PySequence_Check(value.ptr()) || PySequence_Size(value.ptr()) != 2) {
+    PyErr_Clear();
+    fail_type(name, value, "a pair of integers (left, right)");
+  }
+  const auto side = [&](int index) {
+    int64_t keys = 0;
+    const nb::object given = value[index];
+    if (!nb::try_cast(given, keys)) {
+      fail(name, "has a side of ", nb::repr(given).c_str(), ", expected an integer of 64 bits, with -1 for unbounded");
+    }
+    return keys;
+  };
+  return {side(0), side(1)};
+}
+
+float Arguments::read_float(const Name& name, nb::handle value) {
+  if (is_array(value)) arrays_.push_back({name, nb::borrow(value), nullptr, 0});
+  const auto wide = read_as<double>(name, value, "a number");
+  const FloatMode mode;
+  if (std::isfinite(wide) && std::abs(wide) >= kRoundsToInfinity) {
+    fail(name, "is ", wide, ", which float32 cannot hold");
+  }
+  // Zero can mean "none", so nothing else may round to it.
+  const auto narrow = static_cast<float>(wide);
+  return narrow == 0 && wide != 0 ? std::copysign(std::numeric_limits<float>::denorm_min(), narrow) : narrow;
 }
 
 template <class T>
-std::optional<T> Arguments::cast(const char* name, nb::handle value, const char* expected) const {
-  if (!value) return std::nullopt;
+T Arguments::read_as(const Name& name, nb::handle value, const char* expected) const {
   T result{};
-  if (!nb::try_cast(value, result)) fail(name, "is a " + class_of(value) + ", expected " + expected);
+  if (!nb::try_cast(value, result)) fail_type(name, value, expected);
   return result;
 }
 
-bool Arguments::flag(const char* name, bool otherwise) {
-  const nb::handle value = object(name);
-  return value ? static_cast<bool>(nb::bool_(value)) : otherwise;
+void Arguments::fail_type(const Name& name, nb::handle value, const std::string& expected) const {
+  static const nb::handle spell = imported("attnkit._types", "spell");
+  fail(name, "is ", nb::cast<std::string>(spell(value)), ", expected ", expected);
 }
 
-int64_t Arguments::integer(const char* name, int64_t otherwise) {
-  return cast<int64_t>(name, object(name), "an integer").value_or(otherwise);
-}
-
-std::optional<float> Arguments::real(const char* name) { return cast<float>(name, object(name), "a number"); }
-
-Window Arguments::window(const char* name) {
-  const auto sides = cast<std::pair<int64_t, int64_t>>(name, object(name), "a pair of integers (left, right)");
-  return sides ? Window{sides->first, sides->second} : Window{};
-}
-
-int Arguments::enum_value(const char* name, const char* type) {
-  const nb::handle value = object(name);
-  if (!value) return 0;
-  if (!nb::isinstance(value, public_type(type)))
-    fail(name, "is a " + class_of(value) + ", expected an attnkit." + type);
-  return nb::cast<int>(value.attr("_value_"));
-}
-
-Tensor Arguments::view_array(nb::handle array) {
-  if (const std::optional<Tensor> tensor = view_directly(array)) return *tensor;
-  static const nb::handle export_array = imported("attnkit._arrays", "export");
-  const nb::object exported = state_.kept.emplace_back(export_array(array));
-  Tensor tensor = view_capsule(nb::object(exported[0]));
-  if (const nb::object dtype = exported[1]; !dtype.is_none()) {
-    for (tensor.dtype = DType::kBool; nb::cast<std::string_view>(dtype) != name_of(tensor.dtype);) {
-      tensor.dtype = static_cast<DType>(static_cast<int>(tensor.dtype) + 1);
-    }
-  }
-  tensor.read_only |= nb::cast<bool>(exported[2]);
-  return tensor;
-}
-
-Tensor Arguments::to_tensor(const char* name, nb::handle array) {
-  if (!array) return {};
-  static const nb::handle no_gradients = imported("attnkit._arrays", "NO_GRADIENTS");
-  if (wants_gradient(array)) fail(name, nb::cast<std::string>(no_gradients));
-  try {
-    const Tensor tensor = view_array(array);
-    if (!state_.first_array) {
-      state_.first_array = nb::borrow(array);
-      state_.device = tensor.device;
-    }
-    return tensor;
-  } catch (const std::invalid_argument& problem) {
-    fail(name, problem.what());
-  } catch (const nb::python_error& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    fail(name, std::string("cannot be read as an array: ") + nb::str(error.value()).c_str());
-  }
-}
-
-std::vector<Tensor> Arguments::tensors(const char* name) {
-  std::vector<Tensor> all;
-  if (const nb::handle arrays = object(name)) {
-    for (const nb::handle array : arrays) all.push_back(to_tensor(name, array));
+nb::list describe_fields(const Fields& fields, unsigned traits) {
+  using Described = std::pair<const char*, nb::object>;
+  const Overloaded by_kind{[](const Tensor*) {
+                             return Described{"Tensor", nb::none()};
+                           },
+                           [](const std::span<const Tensor>*) {
+                             return Described{"Tensor[]", nb::none()};
+                           },
+                           [](const Record& record) {
+                             const Fields inner = record.fields();
+                             return Described{inner.type(), describe_fields(inner, kKeyword)};
+                           },
+                           [](const Choice& choice) {
+                             return Described{choice.type, nb::int_(*choice.value)};
+                           },
+                           [](const bool* flag) {
+                             return Described{"bool", nb::bool_(*flag)};
+                           },
+                           [](const int* number) {
+                             return Described{"int", nb::int_(*number)};
+                           },
+                           [](const int64_t* number) {
+                             return Described{"SymInt", nb::int_(*number)};
+                           },
+                           [](const float* number) {
+                             return Described{"float", nb::float_(*number)};
+                           },
+                           [](const std::optional<float>*) {
+                             return Described{"float", nb::none()};
+                           },
+                           [](const Window* window) {
+                             return Described{"SymInt[]", nb::make_tuple(window->left, window->right)};
+                           },
+                           [](const std::string_view*) {
+                             return Described{"str", nb::none()};
+                           },
+                           [](void* const*) {
+                             return Described{"int", nb::none()};
+                           }};
+  nb::list all;
+  for (const Field& field : fields) {
+    const auto [kind, detail] = std::visit(by_kind, field.value);
+    field.name ? all.append(nb::make_tuple(field.name, kind, field.traits | traits, detail)) : all.extend(detail);
   }
   return all;
-}
-
-Arguments Arguments::fields(const char* name, nb::handle value, const char* type) {
-  if (!nb::isinstance(value, public_type(type)))
-    fail(name, "is a " + class_of(value) + ", expected an attnkit." + type);
-  return {state_, nb::cast<nb::dict>(value.attr("__dict__")), prefix_ + name + "."};
-}
-
-Cache Arguments::cache(const char* name) {
-  const nb::handle value = object(name);
-  if (!value || !nb::isinstance(value, public_type("Cache"))) return to_tensor(name, value);
-  Arguments given = fields(name, value, "Cache");
-  Cache cache(to_tensor(name, given.object("data")));
-  cache.layout = given.choice<Layout>("layout", "Layout");
-  cache.format = given.choice<Format>("format", "Format");
-  const nb::handle scale = given.object("scale");
-  if (scale && !nb::hasattr(scale, "__dlpack__")) {
-    cache.scale = Tensor(&state_.numbers.emplace_front(given.real("scale").value_or(1)), DType::kFloat32, {});
-  } else {
-    cache.scale = given.tensor("scale");
-  }
-  cache.offset = given.tensor("offset");
-  cache.rope = given.tensor("rope");
-  return cache;
-}
-
-KeyStream Arguments::key_stream(const char* name) {
-  const nb::handle value = object(name);
-  if (!value) return {};
-  Arguments given = fields(name, value, "KeyStream");
-  return {.cache = given.cache("cache"),
-          .page_table = given.tensor("page_table"),
-          .kv_lens = given.tensor("kv_lens"),
-          .cu_seqlens_kv = given.tensor("cu_seqlens_kv"),
-          .indices = given.tensor("indices"),
-          .index_lens = given.tensor("index_lens"),
-          .index_mode = given.choice<IndexMode>("index_mode", "IndexMode"),
-          .causal = given.flag("causal"),
-          .window = given.window("window"),
-          .ratio = given.integer("ratio", 1),
-          .residual = given.tensor("residual"),
-          .q_positions = given.tensor("q_positions")};
-}
-
-void Arguments::run(const std::function<CallInfo(const Context&)>& operation) {
-  const nb::handle given_context = object("context");
-  for (const Entry& entry : entries_) {
-    if (entry.read) continue;
-    const std::string call = std::string(state_.operator_name) + "()";
-    throw nb::type_error((call + " got an unexpected keyword argument '" + std::string(entry.name) + "'").c_str());
-  }
-
-  Context context;
-  std::optional<uintptr_t> stream;
-  std::string kernel_set;
-  nb::handle on_result;
-  if (given_context) {
-    Arguments given = fields("context", given_context, "Context");
-    context.stage = static_cast<Stage>(given.integer("stage"));
-    context.threads = given.cast<int>("threads", given.object("threads"), "an integer").value_or(0);
-    context.workspace = given.tensor("workspace");
-    context.check_values = given.flag("check_values");
-    stream = given.cast<uintptr_t>("stream", given.object("stream"), "a cudaStream_t as an integer");
-    kernel_set = given.cast<std::string>("kernel_set", given.object("kernel_set"), "a string").value_or("");
-    context.kernel_set = kernel_set;
-    on_result = given.object("on_result");
-  }
-  if (state_.device.type == DeviceType::kCuda) {
-    static const nb::handle current_stream = imported("attnkit._arrays", "current_stream");
-    static const nb::handle scratch = imported("attnkit._arrays", "scratch");
-    const nb::object current = current_stream(state_.first_array);
-    if (!stream && !current.is_none()) stream = nb::cast<uintptr_t>(current);
-    // The array library's allocator orders reuse on its current stream only.
-    if (!current.is_none() && stream == nb::cast<uintptr_t>(current)) {
-      context.allocate = [this](size_t bytes) {
-        const nb::gil_scoped_acquire gil;
-        const nb::object memory = state_.kept.emplace_back(scratch(state_.first_array, bytes));
-        return to_tensor("workspace", memory).data;
-      };
-    }
-    context.stream = reinterpret_cast<void*>(stream.value_or(0));  // NOLINT(performance-no-int-to-ptr)
-  }
-
-  CallInfo info;
-  {
-    const nb::gil_scoped_release others_may_run;
-    info = operation(context);
-  }
-  if (on_result) on_result(info.kernel, info.workspace_bytes, info.plan_size);
 }
 
 }  // namespace attnkit::python

@@ -1,88 +1,62 @@
-// Turns a Python call's keyword arguments into the library's types. The binding only translates: every rule about
+// Reads a Python call's arguments into an operator's table of them. The binding only translates: every rule about
 // shapes and values belongs to the library.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <forward_list>
-#include <functional>
-#include <optional>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "attnkit/attention.h"
-#include "attnkit/sparse_mla.h"
+#include "ops/fields.h"
+#include "python_names.h"
 
 namespace attnkit::python {
 
-namespace nb = nanobind;
+// As in attnkit/_arrays.py.
+enum class Kind : uint8_t { kOther, kTorch, kTorchSubclass, kResult };
 
-// What a call's arguments have in common, and what must outlive it.
-struct CallState {
-  const char* operator_name;
-  std::vector<nb::object> kept;
-  std::forward_list<float> numbers;
-  nb::object first_array;  // scratch memory comes from its library, and so does the default stream
-  Device device;
+// An array that was given, and where its view goes.
+struct ArraySlot {
+  Name name;
+  nb::object array;
+  Tensor* tensor;  // null for an array of one element that was read as a number
+  unsigned traits;
+  Kind kind = Kind::kOther;
 };
 
-// The keyword arguments of a call, or the fields of one of them. One that is missing or None takes its default.
+// Reads all but the arrays, which it only lists. It holds what the values point to, so it must outlive the call.
 class Arguments {
  public:
-  Arguments(CallState& state, const nb::dict& values, std::string prefix = {});
+  // What is missing from `given`, or None, keeps its default.
+  Arguments(const char* operator_name, const Fields& fields, const nb::dict& given);
 
-  nb::handle object(const char* name);  // invalid if missing or None
-  Tensor tensor(const char* name) { return to_tensor(name, object(name)); }
-  std::vector<Tensor> tensors(const char* name);
-  Cache cache(const char* name);
-  KeyStream key_stream(const char* name);
-  Window window(const char* name);
-  bool flag(const char* name, bool otherwise = false);
-  int64_t integer(const char* name, int64_t otherwise = 0);
-  std::optional<float> real(const char* name);
+  std::vector<ArraySlot>& arrays() { return arrays_; }
+  bool has_stream() const { return has_stream_; }
 
-  // An enumerator, given as a member of the attnkit enum called `type`. The default is the first.
-  template <class Enum>
-  Enum choice(const char* name, const char* type) {
-    return static_cast<Enum>(enum_value(name, type));
+  template <class... Pieces>
+  [[noreturn]] void fail(const Name& name, const Pieces&... pieces) const {
+    refuse(operator_name_, name, pieces...);
   }
 
-  // The fields of `value`, an instance of the attnkit class called `type`.
-  Arguments fields(const char* name, nb::handle value, const char* type);
-
-  // Refuses keywords that nothing has read, and runs the operator with the `context` argument, without the GIL.
-  void run(const std::function<CallInfo(const Context&)>& operation);
-
-  [[noreturn]] void fail(const char* name, const std::string& problem) const;
-
  private:
-  struct Entry {
-    std::string_view name;
-    nb::object value;
-    bool read = false;
-  };
-
-  Tensor to_tensor(const char* name, nb::handle array);
-  Tensor view_array(nb::handle array);
-  int enum_value(const char* name, const char* type);
+  bool read_keyword(const Fields& fields, unsigned traits, const char* keyword, nb::handle value);
+  void read(const Field& field, const Name& name, unsigned traits, nb::handle value);
+  void read_record(const Fields& fields, const Name& name, unsigned traits, nb::handle value);
+  void read_list(std::span<const Tensor>& list, Name name, nb::handle value);
+  Window read_window(const Name& name, nb::handle value);
+  float read_float(const Name& name, nb::handle value);
   template <class T>
-  std::optional<T> cast(const char* name, nb::handle value, const char* expected) const;
+  T read_as(const Name& name, nb::handle value, const char* expected) const;
+  [[noreturn]] void fail_type(const Name& name, nb::handle value, const std::string& expected) const;
 
-  CallState& state_;
-  std::vector<Entry> entries_;  // few are given and many asked for, so a scan beats hashing each name
-  std::string prefix_;
+  const char* operator_name_;
+  std::vector<ArraySlot> arrays_;
+  std::forward_list<std::vector<Tensor>> lists_;
+  std::forward_list<float> scales_;
+  std::string kernel_set_;
+  bool has_stream_ = false;
 };
 
-// A static Operator adds a function of keyword arguments to the module.
-struct Operator {
-  using Function = void (*)(Arguments&);
-  Operator(const char* name, Function function) noexcept;
-
-  static inline const Operator* first = nullptr;
-  const char* name;
-  Function function;
-  const Operator* next;
-};
+// Each field as (name, kind, traits, detail). The detail is a record's fields, or the default of a number. All
+// get `traits` beside their own.
+nb::list describe_fields(const Fields& fields, unsigned traits = 0);
 
 }  // namespace attnkit::python

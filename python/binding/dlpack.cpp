@@ -4,36 +4,40 @@
 
 #include <stdexcept>
 #include <string>
-#include <unordered_map>
 
 #ifdef ATTNKIT_EMULATOR
 #include "controls.h"
 #endif
 
 namespace attnkit::python {
-namespace {
 
-namespace nb = nanobind;
-
-// DLPack 1's wrapper. nanobind's ndarray hides the read-only flag, which the library needs to name the argument.
-struct VersionedTensor {
-  uint32_t major, minor;
-  void* owner;
-  void* deleter;
-  uint64_t flags;
-  nb::dlpack::dltensor tensor;
-};
-constexpr uint64_t kReadOnlyFlag = 1;
-
-// The start of DLPack 1's DLPackExchangeAPI.
+// The start of DLPackExchangeAPI.
 struct ExchangeApi {
   uint32_t major, minor;
-  void* older_api;
+  const ExchangeApi* older;
   void* allocate;
   void* to_managed;
   void* from_managed;
   int (*view)(void* array, nb::dlpack::dltensor* out);
 };
+
+namespace {
+
+// DLManagedTensor and DLManagedTensorVersioned. nanobind's ndarray hides their flags.
+struct Unversioned {
+  nb::dlpack::dltensor tensor;
+  void* context;
+  void (*deleter)(Unversioned*);
+};
+struct Versioned {
+  uint32_t major, minor;
+  void* context;
+  void (*deleter)(Versioned*);
+  uint64_t flags;
+  nb::dlpack::dltensor tensor;
+};
+constexpr uint64_t kReadOnly = 1;
+constexpr uint64_t kIsCopy = 2;  // what is written to it would be lost
 
 DType to_dtype(nb::dlpack::dtype dtype) {
   enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kBool = 6, kE4M3 = 10, kE5M2 = 12 };
@@ -65,56 +69,65 @@ Device to_device(nb::dlpack::device device) {
 }
 
 Tensor to_tensor(const nb::dlpack::dltensor& from) {
-  if (from.ndim > Tensor::kMaxRank) throw std::invalid_argument("has " + std::to_string(from.ndim) + " axes");
+  if (from.ndim < 0 || from.ndim > Tensor::kMaxRank)
+    throw std::invalid_argument("has " + std::to_string(from.ndim) + " axes, but the limit is " +
+                                std::to_string(Tensor::kMaxRank));
   Tensor tensor;
   tensor.data = static_cast<char*>(from.data) + from.byte_offset;
   tensor.dtype = to_dtype(from.dtype);
   tensor.device = to_device(from.device);
   tensor.rank = from.ndim;
-  int64_t dense_stride = 1;
+  uint64_t dense_stride = 1;  // an absurd shape wraps here, and the operator refuses it
   for (int axis = tensor.rank - 1; axis >= 0; dense_stride *= from.shape[axis--]) {
     tensor.shape[axis] = from.shape[axis];
-    tensor.strides[axis] = from.strides ? from.strides[axis] : dense_stride;
+    tensor.strides[axis] = from.strides ? from.strides[axis] : static_cast<int64_t>(dense_stride);
   }
   return tensor;
 }
 
-// The table gives no read-only flag, so it serves only torch, whose tensors are all writable.
-const ExchangeApi* exchange_api(nb::handle array) {
-  static const nb::handle torch_of = nb::object(nb::module_::import_("attnkit._arrays").attr("torch_of")).release();
-  static std::unordered_map<PyObject*, const ExchangeApi*> by_type;
-  const nb::handle type = array.type();
-  if (const auto known = by_type.find(type.ptr()); known != by_type.end()) return known->second;
-
-  const ExchangeApi* api = nullptr;
-  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  if (!torch_of(array).is_none() && PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
-    api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api->major != 1 || !api->view) api = nullptr;
-  }
-  return by_type[type.inc_ref().ptr()] = api;  // the reference keeps another type from taking its address
+// A capsule under its new name no longer calls the deleter itself.
+template <class Managed>
+Loan take_over(nb::handle capsule, const char* name, const char* used_name) {
+  void* managed = PyCapsule_GetPointer(capsule.ptr(), name);
+  PyCapsule_SetName(capsule.ptr(), used_name);
+  const auto give_back = [](void* pointer) {
+    if (auto* self = static_cast<Managed*>(pointer); self->deleter) self->deleter(self);
+  };
+  return {{}, {managed, give_back}};
 }
 
 }  // namespace
 
-Tensor view_capsule(nb::handle capsule) {
-  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
-    const auto* versioned = static_cast<VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
-    if (versioned->major != 1) throw std::invalid_argument("uses DLPack " + std::to_string(versioned->major));
-    Tensor tensor = to_tensor(versioned->tensor);
-    tensor.read_only = (versioned->flags & kReadOnlyFlag) != 0;
-    return tensor;
+Loan consume(nb::handle capsule) {
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor")) {
+    Loan loan = take_over<Unversioned>(capsule, "dltensor", "used_dltensor");
+    loan.tensor = to_tensor(static_cast<Unversioned*>(loan.owner.get())->tensor);
+    return loan;
   }
-  const auto* tensor = static_cast<nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (!tensor) throw nb::python_error();
-  return to_tensor(*tensor);
+  if (!PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) {
+    throw std::invalid_argument("has a __dlpack__ that returns no fresh DLPack capsule");
+  }
+  Loan loan = take_over<Versioned>(capsule, "dltensor_versioned", "used_dltensor_versioned");
+  const auto& versioned = *static_cast<Versioned*>(loan.owner.get());
+  if (versioned.major != 1) {
+    throw std::invalid_argument("uses DLPack " + std::to_string(versioned.major) + ", but attnkit knows up to 1");
+  }
+  loan.tensor = to_tensor(versioned.tensor);
+  loan.tensor.read_only = (versioned.flags & (kReadOnly | kIsCopy)) != 0;
+  return loan;
 }
 
-std::optional<Tensor> view_directly(nb::handle array) {
-  const ExchangeApi* api = exchange_api(array);
-  if (!api) return std::nullopt;
+const ExchangeApi* exchange_api(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (api && api->major != 1) api = api->older;
+  return api && api->view ? api : nullptr;
+}
+
+std::optional<Tensor> view_directly(const ExchangeApi& api, nb::handle array) {
   nb::dlpack::dltensor tensor;
-  if (api->view(array.ptr(), &tensor) == 0) return to_tensor(tensor);
+  if (api.view(array.ptr(), &tensor) == 0) return to_tensor(tensor);
   PyErr_Clear();  // its message comes with a C++ backtrace; the capsule's is the plain one
   return std::nullopt;
 }

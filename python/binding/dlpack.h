@@ -1,19 +1,30 @@
+// The consumer's side of DLPack. Each function throws std::invalid_argument, with the rest of a sentence about the
+// array, if attnkit cannot address it.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
+#include <memory>
 #include <optional>
 
 #include "attnkit/tensor.h"
+#include "python_names.h"
 
 namespace attnkit::python {
 
-// A view of the array in a DLPack capsule, valid while the capsule lives. Throws std::invalid_argument with the rest
-// of a sentence about the array if attnkit cannot address it.
-Tensor view_capsule(nanobind::handle capsule);
+// A producer's memory, which goes back to it when this ends. That needs the GIL.
+struct Loan {
+  Tensor tensor;
+  std::unique_ptr<void, void (*)(void*)> owner;
+};
 
-// The same without a capsule or a call into Python, valid while the array lives. Empty unless the array is a torch
-// tensor that offers DLPack's table of C functions.
-std::optional<Tensor> view_directly(nanobind::handle array);
+// Takes over what a capsule holds, with or without a version.
+Loan consume(nb::handle capsule);
+
+// The table of C functions that a type of array offers, or null.
+struct ExchangeApi;
+const ExchangeApi* exchange_api(nb::handle type);
+
+// A view that is valid while the array lives, at a fraction of a capsule's cost. It has no flags, and waits for no
+// stream. Empty if the producer refuses.
+std::optional<Tensor> view_directly(const ExchangeApi& api, nb::handle array);
 
 }  // namespace attnkit::python

@@ -9,6 +9,9 @@ namespace attnkit {
 
 constexpr int kMaxWidth = 576;
 
+// tanh(x) rounds to x below this. Such a score is left as it is, since its quotient by a large cap could underflow.
+constexpr float kUncapped = 0x1p-13F;
+
 // One head of one query token.
 struct QueryRow {
   int request = 0;
@@ -90,7 +93,7 @@ struct AttentionProblem {
   ATTNKIT_INLINE float score(float dot, QueryRow row, int position, int key, Slot slot) const {
     if (slot_bias) dot += slot_bias.real(slot.page, slot.offset);
     float s = dot * row_scale(row);
-    if (softcap > 0) s = softcap * tanhf(s / softcap);
+    if (softcap > 0 && fabsf(s) > softcap * kUncapped) s = softcap * tanhf(s / softcap);
     if (alibi_slopes) s -= alibi_slopes.real(row.request, row.head) * fabsf(static_cast<float>(position - key));
     return mask ? s + mask_term(row, position, key) : s;
   }

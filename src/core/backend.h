@@ -5,10 +5,8 @@
 // which is declared beside the problem. It honours Context::stage, and raises before it writes anything.
 #pragma once
 
-#include <sstream>
-
 #include "attnkit/context.h"
-#include "attnkit/error.h"
+#include "core/refusal.h"
 
 namespace attnkit {
 
@@ -16,12 +14,9 @@ struct BackendCall {
   const char* operator_name;
   const Context& context;
 
-  // Refuses the call. The pieces finish a sentence whose subject is the argument.
   template <class... Pieces>
-  [[noreturn]] void fail(std::string_view argument, const Pieces&... pieces) const {
-    std::ostringstream problem;
-    (problem << ... << pieces);
-    throw ArgumentError(operator_name, std::string(argument), problem.str());
+  [[noreturn]] void fail(const char* argument, const Pieces&... pieces) const {
+    refuse(operator_name, {argument}, pieces...);
   }
 
   // The caller's scratch memory, or null if the back end must allocate its own. It may have any alignment.

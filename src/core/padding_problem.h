@@ -51,7 +51,8 @@ struct PaddingProblem {
   View cu_seqlens, padding_offsets;
 
   ATTNKIT_INLINE int length(int sequence) const { return lens.clamped(0, max_length, sequence); }
-  ATTNKIT_INLINE int64_t out_rows() const {
+  ATTNKIT_INLINE int64_t moved_rows() const {
+    if (runs.count == 0 && !padding_offsets) return 0;
     if (kind == Kind::kUnpad) return packed_rows;
     return kind == Kind::kRepad ? int64_t{sequences} * max_length : sequences;
   }

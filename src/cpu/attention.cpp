@@ -1,32 +1,9 @@
 #include "cpu/attention.h"
 
+#include "core/float_mode.h"
 #include "cpu/threads.h"
 
-#if defined(__x86_64__)
-#include <xmmintrin.h>
-#endif
-
 namespace attnkit {
-namespace {
-
-// Softmax weights often underflow, and x86 processors take a hundred cycles over each subnormal result. Setting the
-// whole mode also keeps a result from depending on which thread computed it.
-#if defined(__x86_64__)
-class FlushToZero {
- public:
-  FlushToZero() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON); }
-  ~FlushToZero() { _mm_setcsr(saved_); }
-  FlushToZero(const FlushToZero&) = delete;
-  FlushToZero& operator=(const FlushToZero&) = delete;
-
- private:
-  unsigned saved_ = _mm_getcsr();
-};
-#else
-struct FlushToZero {};
-#endif
-
-}  // namespace
 
 CallInfo run(const CpuCall& call, const AttentionProblem& problem) {
   const cpu::KernelSet set = cpu::kernel_set(call);
@@ -43,7 +20,8 @@ CallInfo run(const CpuCall& call, const AttentionProblem& problem) {
   cpu::Schedule schedule(problem, plan, threads, regions, workspace);
   const auto kernel = ATTNKIT_KERNEL(set, cpu::attend);
   cpu::run_workers(call, schedule.workers(), [&](int worker) {
-    [[maybe_unused]] const FlushToZero mode;
+    // Softmax weights often underflow, and x86 processors take a hundred cycles over each subnormal result.
+    const FloatMode mode(Subnormals::kFlushed);
     kernel(problem, schedule, worker, workspace.get(scratch, worker));
   });
   return info;

@@ -16,6 +16,14 @@ namespace {
 
 constexpr const char* kCapVariable = "ATTNKIT_CPU_ISA";
 
+#if defined(__x86_64__)
+// Clang 14's __builtin_cpu_supports does not know it.
+bool has_f16c() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) != 0;
+}
+#endif
+
 bool processor_has(KernelSet set) {
   switch (set) {
     case KernelSet::kPortable:
@@ -24,11 +32,12 @@ bool processor_has(KernelSet set) {
 #endif
       return true;
 #if defined(__x86_64__)
-    case KernelSet::kAvx2:  // every processor with these two has F16C
-      return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    case KernelSet::kAvx2:
+      return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
     case KernelSet::kAvx512:
-      return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+      return processor_has(KernelSet::kAvx2) && __builtin_cpu_supports("avx512f") &&
+             __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+             __builtin_cpu_supports("avx512vl");
     case KernelSet::kAvx512Vnni:
       return processor_has(KernelSet::kAvx512) && __builtin_cpu_supports("avx512vnni");
     case KernelSet::kAvx512Bf16:

@@ -29,7 +29,7 @@ CallInfo run(const CpuCall& call, const PaddingProblem& problem) {
     *problem.cu_seqlens.at<int32_t>(i) = static_cast<int32_t>(starts[i]);
   }
 
-  const int64_t rows = problem.out_rows();
+  const int64_t rows = problem.moved_rows();
   const int64_t row_bytes = problem.runs.bytes * problem.runs.count;
   const int64_t item_rows = ceil_div(kItemBytes, max_of<int64_t>(row_bytes, cpu::kCacheLine));
   const bool streams = rows * row_bytes >= kStreamingBytes;

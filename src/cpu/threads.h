@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/backend.h"
+#include "core/float_mode.h"
 #include "core/numeric.h"
 
 namespace attnkit::cpu {
@@ -17,8 +18,11 @@ void run_workers(const CpuCall& call, int workers, void (*task)(const void* stat
 
 template <class Task>
 void run_workers(const CpuCall& call, int workers, const Task& task) {
-  run_workers(
-      call, workers, [](const void* state, int worker) { (*static_cast<const Task*>(state))(worker); }, &task);
+  const auto run_task = [](const void* state, int worker) {
+    const FloatMode mode;
+    (*static_cast<const Task*>(state))(worker);
+  };
+  run_workers(call, workers, run_task, &task);
 }
 
 // Calls body(item, worker) for each item from 0 to items - 1. Workers take the next item as they become free, so an

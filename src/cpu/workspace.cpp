@@ -1,5 +1,8 @@
 #include "cpu/workspace.h"
 
+#include <pthread.h>
+
+#include <mutex>
 #include <utility>
 
 namespace attnkit::cpu {
@@ -13,11 +16,38 @@ Workspace::Allocation& Workspace::spare() {
   return kept;
 }
 
+struct Workspace::Claims {
+  std::mutex mutex;
+  Claim* first = nullptr;
+
+  bool add(Claim& claim) {
+    // A forked child has none of its parent's other threads.
+    [[maybe_unused]] static const int kRegistered = pthread_atfork(nullptr, nullptr, [] { new (&claims) Claims; });
+    const std::scoped_lock lock(mutex);
+    for (const Claim* other = first; other; other = other->next) {
+      if (std::less{}(claim.begin, other->end) && std::less{}(other->begin, claim.end)) return false;
+    }
+    claim.next = std::exchange(first, &claim);
+    return true;
+  }
+
+  void remove(const Claim& claim) {
+    const std::scoped_lock lock(mutex);
+    Claim** link = &first;
+    while (*link && *link != &claim) link = &(*link)->next;
+    if (*link) *link = claim.next;
+  }
+};
+constinit Workspace::Claims Workspace::claims;
+
 Workspace::Workspace(const CpuCall& call, const WorkspaceLayout& layout) {
   const size_t bytes = layout.bytes();
   if (bytes == 0) return;
   base_ = call.supplied_workspace(bytes);
-  if (!base_) {
+  if (base_) {
+    claim_ = {base_, base_ + bytes};
+    if (!claims.add(claim_)) call.fail("workspace", "is in use by a call that is still running");
+  } else {
     // Taken, not borrowed: an Executor may run another call on this thread while this one waits.
     owned_ = std::exchange(spare(), {});
     if (owned_.bytes < bytes) {
@@ -30,6 +60,7 @@ Workspace::Workspace(const CpuCall& call, const WorkspaceLayout& layout) {
 }
 
 Workspace::~Workspace() {
+  if (claim_.begin) claims.remove(claim_);
   if (owned_.memory && owned_.bytes <= kMostKept) spare() = std::move(owned_);
 }
 

@@ -59,6 +59,16 @@ class Workspace {
   };
   static Allocation& spare();
 
+  // The callers' workspaces that are in use form a list, since sharing one would silently corrupt both results.
+  struct Claim {
+    const char* begin = nullptr;
+    const char* end = nullptr;
+    Claim* next = nullptr;
+  };
+  struct Claims;
+  static Claims claims;
+
+  Claim claim_;
   Allocation owned_;
   char* base_ = nullptr;
 };

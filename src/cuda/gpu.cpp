@@ -1,19 +1,21 @@
 #include "cuda/gpu.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <mutex>
 #include <set>
 
 #include "core/numeric.h"
+#include "cuda/architectures.h"
 
 namespace attnkit::cuda {
 
 struct DeviceFacts {
   std::string name;
-  int major = 0;
+  int capability = 0;
   int multiprocessors = 0;
   int shared_bytes = 0;
-  std::vector<const KernelSet*> kernel_sets;
+  std::vector<const KernelSet*> kernel_sets;  // that it can run
 };
 
 namespace {
@@ -25,6 +27,24 @@ constexpr KernelSet kKernelSets[] = {
 // The system takes this much of a multiprocessor's shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
 
+// Until the Hopper kernels have passed on a card, a call gets them only if it or this variable names them.
+constexpr const char* kCapVariable = "ATTNKIT_CUDA_KERNELS";
+constexpr std::string_view kDefaultCap = "sm80";
+
+// The highest set that calls get by themselves. The environment is read once.
+const KernelSet* highest_set(const char* operator_name) {
+  static const KernelSet* const kHighest = [&] {
+    const char* given = std::getenv(kCapVariable);  // NOLINT(concurrency-mt-unsafe)
+    const std::string_view cap = given && *given ? given : kDefaultCap;
+    const KernelSet* found = std::ranges::find(kKernelSets, cap, &KernelSet::name);
+    if (found != std::end(kKernelSets)) return found;
+    std::string names;
+    for (const KernelSet& set : kKernelSets) names.append(" ").append(set.name);
+    refuse(operator_name, {kCapVariable}, "is \"", cap, "\", expected one of", names);
+  }();
+  return kHighest;
+}
+
 // The first use of the driver. Without one there are no devices.
 const std::vector<DeviceFacts>& all_devices() {
   static const std::vector<DeviceFacts> kDevices = [] {
@@ -35,10 +55,11 @@ const std::vector<DeviceFacts>& all_devices() {
       cudaDeviceProp properties{};
       if (cudaGetDeviceProperties(&properties, index) != cudaSuccess) continue;
       DeviceFacts& facts = found[index];
-      facts = {properties.name, properties.major, properties.multiProcessorCount,
+      facts = {properties.name, 10 * properties.major + properties.minor, properties.multiProcessorCount,
                static_cast<int>(properties.sharedMemPerBlockOptin)};
       for (const KernelSet& set : kKernelSets) {
-        const bool runs = set.hopper ? ATTNKIT_WITH_HOPPER && facts.major == 9 : facts.major >= 8;
+        const bool runs = set.hopper ? ATTNKIT_WITH_HOPPER && facts.capability == 90
+                                     : has_code_for(ATTNKIT_CUDA_ARCHITECTURES, facts.capability);
         if (runs && set.shared_bytes <= facts.shared_bytes) facts.kernel_sets.push_back(&set);
       }
     }
@@ -50,10 +71,13 @@ const std::vector<DeviceFacts>& all_devices() {
 }  // namespace
 
 std::vector<DeviceInfo> describe_devices() {
+  const KernelSet* highest = highest_set("devices");
   std::vector<DeviceInfo> usable;
   for (int index = 0; const DeviceFacts& facts : all_devices()) {
     DeviceInfo info{{DeviceType::kCuda, index++}, facts.name};
-    for (const KernelSet* set : facts.kernel_sets) info.kernel_sets.emplace_back(set->name);
+    for (const KernelSet* set : facts.kernel_sets) {
+      if (set >= highest) info.kernel_sets.emplace_back(set->name);
+    }
     if (!info.kernel_sets.empty()) usable.push_back(info);
   }
   return usable;
@@ -66,27 +90,33 @@ void copy_to_host(const CudaCall& call, void* to, const void* from, size_t bytes
 }
 
 Gpu::Gpu(const CudaCall& call) : call_(call) {
-  if (call.device < 0 || call.device >= std::ssize(all_devices()) || all_devices()[call.device].kernel_sets.empty()) {
-    throw DeviceError(std::string(call.operator_name) + ": cuda:" + std::to_string(call.device) +
-                      " is not a GPU of compute capability 8.0 or later with a driver as new as this build's CUDA");
+  const auto unusable = [&](const std::string& why) {
+    return DeviceError(std::string(call.operator_name) + ": cuda:" + std::to_string(call.device) + why);
+  };
+  if (call.device < 0 || call.device >= std::ssize(all_devices())) {
+    throw unusable(" is not a GPU with a driver as new as this build's CUDA");
   }
   facts_ = &all_devices()[call.device];
-  const std::string_view wanted = call.context.kernel_set;
   const auto& sets = facts_->kernel_sets;
-  const auto found = wanted.empty() ? sets.begin() : std::ranges::find(sets, wanted, &KernelSet::name);
+  if (sets.empty()) {
+    throw unusable(" has compute capability " + std::to_string(facts_->capability) +
+                   ", but attnkit needs 80 or more, and this build is for " ATTNKIT_CUDA_ARCHITECTURES);
+  }
+  const std::string_view wanted = call.context.kernel_set;
+  const KernelSet* highest = highest_set(call.operator_name);
+  const auto found = std::ranges::find_if(
+      sets, [&](const KernelSet* set) { return wanted.empty() ? set >= highest : set->name == wanted; });
   if (found == sets.end()) {
     std::string names;
     for (const KernelSet* set : sets) names.append(names.empty() ? "" : ", ").append(set->name);
     call.fail("kernel_set", "is \"", wanted, "\", but ", facts_->name, " runs ", names);
   }
   kernel_set_ = *found;
-  check(cudaGetDevice(&previous_device_));
-  if (previous_device_ != call.device) check(cudaSetDevice(call.device));
+  check(context_.enter(call.device));
 }
 
 Gpu::~Gpu() {
   if (owned_workspace_) cudaFreeAsync(owned_workspace_, stream());
-  if (previous_device_ != call_.device) cudaSetDevice(previous_device_);
 }
 
 int Gpu::multiprocessors() const { return facts_->multiprocessors; }
@@ -138,8 +168,8 @@ cudaLaunchConfig_t Gpu::configure(const void* kernel, const Grid& grid, cudaLaun
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream();
   config.attrs = &attribute;
-  // Code compiled for an older architecture does not wait for the previous kernel, so it must not overlap it.
-  config.numAttrs = grid.overlap && ATTNKIT_WITH_HOPPER && facts_->major == 9 ? 1 : 0;
+  // Only code that was compiled for Hopper waits for the previous kernel, and so may overlap it.
+  config.numAttrs = grid.overlap && kernel_set_->hopper ? 1 : 0;
   return config;
 }
 

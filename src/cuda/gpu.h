@@ -6,13 +6,14 @@
 #include <string_view>
 
 #include "core/backend.h"
+#include "cuda/driver.h"
 
 namespace attnkit::cuda {
 
 struct KernelSet {
   std::string_view name;
   int shared_bytes;  // the most that a block may use
-  bool hopper;       // wgmma kernels, where they apply
+  bool hopper;       // wgmma kernels where they apply, and launches that overlap
 };
 
 struct Grid {
@@ -66,7 +67,7 @@ class Gpu {
   const CudaCall& call_;
   const DeviceFacts* facts_ = nullptr;
   const KernelSet* kernel_set_ = nullptr;
-  int previous_device_ = 0;
+  ContextScope context_;
   void* owned_workspace_ = nullptr;
 };
 

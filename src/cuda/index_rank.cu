@@ -23,8 +23,8 @@ constexpr int kMostBlocks = 4096;
 
 constexpr int kPackedHeadsPerBlock = 8;
 
-// A warp packs a head. Its weight is halved, as x + |x| serves for the rectifier. Beside float8 keys, which widen to
-// float16 in one instruction, a head is moved to the top of float16's range by a power of two that its weight undoes.
+// A warp packs a head. Beside float8 keys, which widen to float16 in one instruction, a head is moved to the top of
+// float16's range by a power of two that its weight undoes.
 __global__ void __launch_bounds__(32 * kPackedHeadsPerBlock) pack_kernel(IndexProblem problem, IndexBatch batch) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(32 * kPackedHeadsPerBlock) pack_kernel(IndexPr
     const int c = 32 * i + lane;
     x[i] = real && c < problem.width ? problem.q.real(query.keys.request, query.token, head, c) : 0.F;
   }
-  float weight = real ? problem.weights.real(query.keys.request, query.token, head) / 2 : 0.F;
+  float weight = real ? problem.weights.real(query.keys.request, query.token, head) : 0.F;
   DType type = problem.keys.keys.main.codes.dtype;
   float scale = 1;
   if (type == DType::kFloat8E4M3) {
@@ -175,10 +175,12 @@ struct Heads {
   uint32_t q[kTiles][2 * T::kSteps];
   float2 weights[kTiles];
   int count;
+  int real;  // the others are padding
 
-  __device__ __forceinline__ void load(const IndexBatch& batch, int row, int first) {
+  __device__ __forceinline__ void load(const IndexBatch& batch, int row, int first, int all) {
     const int lane = ptx::thread_index() % 32;
     count = min_of(batch.heads - first, T::kHeads);
+    real = all - first;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int64_t head = int64_t{row} * batch.heads + first + (8 * tile < count ? 8 * tile : 0);
@@ -203,7 +205,7 @@ struct Heads {
     for (int half = 0; half < 2; ++half) {
       const int key = 8 * half + lane / 4;
       scales[half] = tile_scales[key];
-      signs[half] = scales[half] < 0 ? -1.F : 1.F;
+      signs[half] = T::kFloat8 && scales[half] < 0 ? -1.F : 1.F;
 #pragma unroll
       for (int i = 0; i < T::kChunks / 4; ++i) {
         const uint4 raw = *reinterpret_cast<const uint4*>(tile + T::chunk(key, 4 * i + lane % 4));
@@ -232,11 +234,17 @@ struct Heads {
           ptx::mma<T::kProduct>(dots[i], keys[step], q[first + i][2 * step], q[first + i][2 * step + 1]);
         }
       }
+      if (real < 8 * (first + kTilesPerBlock)) {  // a padding head's zeros make NaN of an infinite channel
+#pragma unroll
+        for (int i = 0; i < 4 * kTilesPerBlock; ++i) {
+          if (8 * (first + i / 4) + 2 * (lane % 4) + i % 2 >= real) dots[i / 4][i % 4] = 0;
+        }
+      }
 #pragma unroll
       for (int i = 0; i < 4 * kTilesPerBlock; ++i) {
-        const float dot = dots[i / 4][i % 4];
+        const float dot = dots[i / 4][i % 4] * signs[i / 2 % 2];
         const float2 weight = weights[first + i / 4];
-        sums[i / 2 % 2] = fmaf(fmaf(dot, signs[i / 2 % 2], fabsf(dot)), i % 2 ? weight.y : weight.x, sums[i / 2 % 2]);
+        sums[i / 2 % 2] = fmaf(dot < 0 ? 0.F : dot, i % 2 ? weight.y : weight.x, sums[i / 2 % 2]);
       }
     }
     const bool odd = lane % 2;
@@ -314,7 +322,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerMultiprocessor)
 #pragma unroll 1
     for (int stage = 0; stage < T::kStages - 1; ++stage) load(stage);
     Heads<T> heads;
-    heads.load(batch, row, first_head);
+    heads.load(batch, row, first_head, problem.heads);
     for (int stage = 0; stage < stages; ++stage) {
       ptx::wait_copies<T::kStages - 2>();
       __syncthreads();  // this stage has arrived, and the one before is free

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   const int teams = kThreads >> team_shift;
   const int64_t run_units = runs.bytes / sizeof(Unit);
   const int64_t units = run_units * runs.count;
-  for (int64_t row = int64_t{blockIdx.x} * teams + (threadIdx.x >> team_shift); row < problem.out_rows();
+  for (int64_t row = int64_t{blockIdx.x} * teams + (threadIdx.x >> team_shift); row < problem.moved_rows();
        row += int64_t{gridDim.x} * teams) {
     const PaddingProblem::Move move = problem.move(starts, row);
     if (problem.padding_offsets && member == 0) *problem.padding_offsets.at<int32_t>(row) = move.padding_offset;
@@ -162,7 +162,7 @@ CallInfo run(const CudaCall& call, const PaddingProblem& problem) {
                       : unit == 4 ? move_rows<uint32_t>
                       : unit == 2 ? move_rows<uint16_t>
                                   : move_rows<uint8_t>;
-  const int64_t blocks = min_of(ceil_div(problem.out_rows(), kThreads >> team_shift), int64_t{kMaxBlocks});
+  const int64_t blocks = min_of(ceil_div(problem.moved_rows(), kThreads >> team_shift), int64_t{kMaxBlocks});
   gpu.launch(kernel, {dim3(blocks), kThreads, 0, true}, problem, starts, team_shift);
   return info;
 }

@@ -2,6 +2,7 @@
 #include "attnkit/attention.h"
 
 #include <cmath>
+#include <limits>
 
 #include "attnkit/sparse_mla.h"
 #include "core/attention_problem.h"
@@ -15,80 +16,74 @@ constexpr int kMaxHeads = 1 << 16;
 
 class Lowering {
  public:
-  Lowering(const char* name, const Tensor& q, const Tensor& out, const AttentionOptions& options,
-           const Context& context)
-      : call_(name, context),
+  Lowering(Call& call, const Tensor& q, const Tensor& out, const AttentionOptions& options)
+      : call_(call),
         options_(options),
-        q_(call_.input("q", q)),
-        axes_(lower_token_axes(call_, q_, options.cu_seqlens_q, options.q_lens)),
+        q_(call[q]),
+        axes_(lower_token_axes(q_, call[options.cu_seqlens_q], call[options.q_lens])),
         out_(out) {
     lower_queries();
   }
 
   void require_scale() const {
-    if (!options_.scale) call_.fail("scale", "is required: it follows from the model's head width, not the cache's");
+    if (!options_.scale)
+      call_.fail(options_.scale, "is required: it follows from the model's head width, not the cache's");
   }
 
-  void add_keys(const StreamNames& names, const KeyStream& given) {
+  void add_keys(const Cache& cache, const KeyStream& given) {
     const int index = streams_++;
-    names_.at(index) = names;
+    given_.at(index) = &given;
+    if (index == 0) first_cache_ = &cache;
     Stream& stream = problem_.streams[index];
-    stream = lower_stream(call_, names, given, axes_);
+    stream = lower_stream(call_, cache, given, axes_);
     const CacheRows& keys = stream.keys;
-    table_heads_ = per_head_tables(call_, names, given.page_table);
+    table_heads_ = per_head_tables(call_, given.page_table);
     const int kv_heads = table_heads_ != 0 ? table_heads_ : keys.heads;
     if (index > 0 && kv_heads != problem_.kv_heads) {
-      call_.fail(names.cache, "has ", kv_heads, " KV heads, but ", names_[0].cache, " has ", problem_.kv_heads);
+      call_.fail(cache, "has ", kv_heads, " KV heads, but ", call_.name(*first_cache_), " has ", problem_.kv_heads);
     }
     if (problem_.heads % kv_heads != 0) {
-      call_.fail(names.cache, "has ", kv_heads, " KV heads, which do not divide the ", problem_.heads, " heads of q");
+      call_.fail(cache, "has ", kv_heads, " KV heads, which do not divide the ", problem_.heads, " heads of ", q_);
     }
     problem_.kv_heads = kv_heads;
     if (keys.width() != problem_.key_width) {
-      call_.fail(names.cache, "has ", keys.width(), " channels, but q has ", problem_.key_width);
+      call_.fail(cache, "has ", keys.width(), " channels, but ", q_, " has ", problem_.key_width);
     }
-    check_type(names.cache, keys.main);
+    check_type(cache.data, keys.main);
     // A packed row's rotary part is bfloat16 whatever the queries are.
-    if (given.cache.rope) check_type(names.cache / "rope", keys.rope);
+    if (cache.rope) check_type(cache.rope, keys.rope);
     if (problem_.q.dtype == DType::kInt8 &&
         (keys.main.codes.dtype != DType::kInt8 || keys.main.width != problem_.q_width)) {
-      call_.fail(names.cache, "must have ", problem_.q_width, " int8 channels to match the int8 q");
+      call_.fail(cache, "must have ", problem_.q_width, " int8 channels to match the int8 ", q_);
     }
   }
 
   // The only stream of an operator whose options hold the selection.
-  void add_keys(Name cache_name, KeyStream stream) {
-    stream.causal = options_.causal;
-    stream.window = options_.window;
-    stream.q_positions = options_.q_positions;
-    add_keys({{}, cache_name}, stream);
-    const Argument starts = call_.input("kv_starts", options_.kv_starts);
+  void add_only_keys(const Cache& cache, const Tensor& page_table, const KeyLengths& lengths) {
+    own_stream_ = {.page_table = page_table,
+                   .kv_lens = lengths.kv_lens,
+                   .cu_seqlens_kv = lengths.cu_seqlens_kv,
+                   .causal = options_.causal,
+                   .window = options_.window,
+                   .q_positions = options_.q_positions};
+    add_keys(cache, call_.gathered(own_stream_));
+    const Argument starts = call_[options_.kv_starts];
     problem_.streams[0].starts = starts.integers().shape({requests()}, "[requests]").view();
   }
 
-  void add_paged_keys(Name cache_name, const Cache& cache, const Tensor& page_table, const Tensor& kv_lens) {
-    Argument(call_, "page_table", page_table).required();
-    Argument(call_, "kv_lens", kv_lens).required();
-    add_keys(cache_name, {.cache = cache, .page_table = page_table, .kv_lens = kv_lens});
-  }
-
-  void add_values(Name name, const Cache& cache) {
+  void add_values(const Cache& cache) {
     Stream& stream = problem_.streams[0];
-    if (cache.rope || cache.format != Format::kPlain) call_.fail(name, "must be plain, and in one part");
-    const CacheRows values =
-        lower_cache(call_, name, cache, Access::kRead, {stream.addressing == Addressing::kRagged, table_heads_});
-    const CacheRows& keys = stream.keys;
-    if (values.pages != keys.pages || values.page_size != keys.page_size || values.heads != keys.heads) {
-      call_.fail(name, "has [pages, page_size, kv_heads] = ", Shape{values.pages, values.page_size, values.heads},
-                 ", but ", names_[0].cache, " has ", Shape{keys.pages, keys.page_size, keys.heads});
-    }
-    if (values.width() > kMaxWidth) call_.fail(name, "has ", values.width(), " channels, but the limit is ", kMaxWidth);
-    check_type(name, values.main);
+    if (cache.rope || cache.format != Format::kPlain) call_.fail(cache, "must be plain, and in one part");
+    const CacheRows values = lower_cache(call_, cache, {stream.addressing == Addressing::kRagged, table_heads_});
+    check_same_slots(call_[cache.data], values, call_[first_cache_->data], stream.keys);
+    if (values.width() > kMaxWidth)
+      call_.fail(cache, "has ", values.width(), " channels, but the limit is ", kMaxWidth);
+    check_type(cache.data, values.main);
     stream.values = values.main;
   }
 
   void add_statistics(const Tensor& max_scores, bool lse_counts_sink) {
-    problem_.max_scores = statistic("max_scores", max_scores);
+    problem_.max_scores = statistic(max_scores);
     problem_.lse_counts_sink = lse_counts_sink;
   }
 
@@ -112,7 +107,7 @@ class Lowering {
     problem_.heads = q_.count(-2, 1, kMaxHeads, "heads");
     problem_.q_width = q_.count(-1, 1, kMaxWidth, "channels");
     problem_.q = axes_.view(q_);
-    const Argument rope = call_.input("q_rope", options_.q_rope);
+    const Argument rope = call_[options_.q_rope];
     problem_.q_rope = axes_.view(rope.floats().shape(per_head() + Shape{kAny}, "[tokens, heads, channels]"));
     problem_.key_width = problem_.q_width + rope.count(-1, 1, kMaxWidth - problem_.q_width, "channels");
 
@@ -127,21 +122,22 @@ class Lowering {
     }
   }
 
-  void check_type(Name name, const RowPart& part) const {
+  void check_type(const Tensor& given, const RowPart& part) const {
     if (part.scaling == Scaling::kNone && part.codes.dtype != problem_.compute_type) {
-      call_.fail(name, "has type ", part.codes.dtype, ", expected ", problem_.compute_type,
-                 " to match q, or int8 or float8_e4m3fn");
+      call_.fail(given, "has type ", part.codes.dtype, ", expected ", problem_.compute_type, " to match ", q_,
+                 ", or int8 or float8_e4m3fn");
     }
   }
 
   void lower_scales() {
     problem_.scale = options_.scale.value_or(1 / std::sqrt(static_cast<float>(problem_.key_width)));
-    if (!std::isfinite(problem_.scale)) call_.fail("scale", "is ", problem_.scale, ", expected a finite number");
-    problem_.softcap = options_.softcap;
-    if (!std::isfinite(problem_.softcap) || problem_.softcap < 0) {
-      call_.fail("softcap", "is ", problem_.softcap, ", expected 0 (none) or a positive, finite number");
+    if (!std::isfinite(problem_.scale)) call_.fail(options_.scale, "is ", problem_.scale, ", expected a finite number");
+    const float& softcap = options_.softcap;
+    if (!std::isfinite(softcap) || softcap < 0) {
+      call_.fail(softcap, "is ", softcap, ", expected 0 (none) or a positive, finite number");
     }
-    const Argument request_scale = call_.input("request_scale", options_.request_scale);
+    problem_.softcap = softcap == 0 ? 0 : max_of(softcap, std::numeric_limits<float>::min());
+    const Argument request_scale = call_[options_.request_scale];
     if (options_.request_scale.rank == 2) {
       request_scale.shape({requests(), problem_.heads}, "[requests, heads]");
     } else {
@@ -149,32 +145,32 @@ class Lowering {
     }
     problem_.request_scale = request_scale.floats().view();
 
-    const Argument q_scale = call_.input("q_scale", options_.q_scale);
-    if (q_scale.floats() && problem_.q.dtype != DType::kInt8) q_scale.fail("is for an int8 q, not ", problem_.q.dtype);
+    const Argument q_scale = call_[options_.q_scale];
+    if (q_scale.floats() && problem_.q.dtype != DType::kInt8)
+      q_scale.fail("is for an int8 ", q_, ", not ", problem_.q.dtype);
     problem_.q_scale = options_.q_scale.rank == 1
                            ? q_scale.shape({problem_.heads}, "[heads]").view({kNoAxis, kNoAxis, 0, kNoAxis})
                            : axes_.view(q_scale.shape(per_head(), "[tokens, heads]"));
-    problem_.out_scale =
-        call_.input("out_scale", options_.out_scale).floats().shape({problem_.heads}, "[heads]").view();
+    problem_.out_scale = call_[options_.out_scale].floats().shape({problem_.heads}, "[heads]").view();
   }
 
   void lower_biases() {
-    const Argument slopes = call_.input("alibi_slopes", options_.alibi_slopes);
+    const Argument slopes = call_[options_.alibi_slopes];
     slopes.floats();
     problem_.alibi_slopes = options_.alibi_slopes.rank == 2
                                 ? slopes.shape({requests(), problem_.heads}, "[requests, heads]").view()
                                 : slopes.shape({problem_.heads}, "[heads]").view({kNoAxis, 0, kNoAxis, kNoAxis});
     const CacheRows& keys = problem_.streams[0].keys;
-    const Argument slot_bias = call_.input("slot_bias", options_.slot_bias);
+    const Argument slot_bias = call_[options_.slot_bias];
     problem_.slot_bias = slot_bias.floats().shape({keys.pages, keys.page_size}, "[pages, page_size]").view();
-    problem_.sinks = call_.input("sinks", options_.sinks).floats().shape({problem_.heads}, "[heads]").view();
+    problem_.sinks = call_[options_.sinks].floats().shape({problem_.heads}, "[heads]").view();
   }
 
   void lower_mask() {
-    const Argument mask = call_.input("mask", options_.mask);
+    const Argument mask = call_[options_.mask];
     if (!mask) return;
     mask.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kBool});
-    const MaskRows by = call_.choice("mask_rows", options_.mask_rows, MaskRows::kPosition);
+    const MaskRows by = options_.mask_rows;
     const Shape rows = by == MaskRows::kToken ? axes_.shape() : Shape{by == MaskRows::kRequest ? requests() : kAny};
     const bool has_heads = options_.mask.rank > rows.rank() + 1;
     mask.broadcasts_to(rows + (has_heads ? Shape{problem_.heads, kAny} : Shape{kAny}),
@@ -192,21 +188,20 @@ class Lowering {
     problem_.mask = mask.view(axes);
   }
 
-  View statistic(Name name, const Tensor& tensor) {
-    return axes_.view(call_.output(name, tensor).type({DType::kFloat32}).shape(per_head(), "[tokens, heads]"));
+  View statistic(const Tensor& tensor) {
+    return axes_.view(call_[tensor].type({DType::kFloat32}).shape(per_head(), "[tokens, heads]"));
   }
 
   void lower_outputs() {
-    const Argument out = call_.output("out", out_);
+    const Argument out = call_[out_];
     const int own_width = problem_.streams[0].values.width;
-    out.required().shape(per_head() + Shape{own_width != 0 ? own_width : kAny}, "[tokens, heads, value channels]");
+    out.shape(per_head() + Shape{own_width != 0 ? own_width : kAny}, "[tokens, heads, value channels]");
     problem_.value_width = own_width != 0 ? own_width : out.count(-1, 1, problem_.key_width, "value channels");
     problem_.out = axes_.view(out.type({problem_.compute_type, DType::kFloat32}));
-    problem_.lse = statistic("lse", options_.lse);
+    problem_.lse = statistic(options_.lse);
 
-    const bool planning = call_.context().stage == Stage::kPlan;
-    const Argument plan = planning ? call_.scratch("plan", options_.plan) : call_.input("plan", options_.plan);
-    if (planning) plan.required();
+    const Argument plan = call_[options_.plan];
+    if (call_.context().stage == Stage::kPlan) plan.required();
     if (plan.type({DType::kInt32}).shape({kAny}, "[plan_size]").contiguous()) {
       problem_.plan = static_cast<int32_t*>(options_.plan.data);
       problem_.plan_size = options_.plan.size(0);
@@ -215,10 +210,19 @@ class Lowering {
   }
 
   void check_values() {
-    const Tokens tokens = check_token_values(call_, problem_.queries);
+    const Tokens tokens = check_token_values(call_, axes_);
     for (int i = 0; i < streams_; ++i) {
-      const Stream stream = check_stream_values(call_, names_.at(i), problem_.streams[i], tokens, problem_.kv_heads);
+      const Stream stream = check_stream_values(call_, *given_.at(i), problem_.streams[i], tokens, problem_.kv_heads);
+      if (stream.starts) check_starts(stream.starts);
       if (problem_.mask) check_mask_reach(stream, tokens);
+    }
+  }
+
+  void check_starts(const View& starts) const {
+    for (int request = 0; request < requests(); ++request) {
+      if (const int64_t start = starts.integer(request); start < 0) {
+        call_.fail(options_.kv_starts, "is ", start, " for request ", request, ", expected 0 or more");
+      }
     }
   }
 
@@ -231,11 +235,11 @@ class Lowering {
           const auto [position, visible, entries] = stream.select(keys, queries, i);
           if (visible.size() == 0) continue;
           if (visible.end > problem_.mask_width) {
-            call_.fail("mask", "has ", problem_.mask_width, " columns, but request ", request, " sees ", visible.end,
-                       " keys");
+            call_.fail(options_.mask, "has ", problem_.mask_width, " columns, but request ", request, " sees ",
+                       visible.end, " keys");
           }
           if (problem_.mask_positions > 1 && !Range{0, problem_.mask_positions}.contains(position)) {
-            call_.fail("mask", "has ", problem_.mask_positions, " rows, but request ", request,
+            call_.fail(options_.mask, "has ", problem_.mask_positions, " rows, but request ", request,
                        " has a query at position ", position);
           }
         }
@@ -243,13 +247,15 @@ class Lowering {
     }
   }
 
-  Call call_;
+  Call& call_;
   const AttentionOptions& options_;
   Argument q_;
   TokenAxes axes_;
   const Tensor& out_;
   AttentionProblem problem_;
-  std::array<StreamNames, 2> names_;
+  KeyStream own_stream_;
+  std::array<const KeyStream*, 2> given_{};
+  const Cache* first_cache_ = nullptr;
   int streams_ = 0;
   int table_heads_ = 0;
 };
@@ -259,30 +265,34 @@ class Lowering {
 CallInfo paged_attention(const Tensor& q, const Cache& k_cache, const Cache& v_cache, const Tensor& page_table,
                          const Tensor& kv_lens, const Tensor& out, const AttentionOptions& options,
                          const Context& context) {
-  Lowering lowering("paged_attention", q, out, options, context);
-  lowering.add_paged_keys("k_cache", k_cache, page_table, kv_lens);
-  lowering.add_values("v_cache", v_cache);
+  Call call(signatures::kPagedAttention, q, k_cache, v_cache, page_table, kv_lens, out, options, context);
+  Lowering lowering(call, q, out, options);
+  lowering.add_only_keys(k_cache, page_table, {.kv_lens = kv_lens});
+  lowering.add_values(v_cache);
   return lowering.run();
 }
 
 CallInfo attention(const Tensor& q, const Cache& k, const Cache& v, const KeyLengths& lengths, const Tensor& out,
                    const AttentionOptions& options, const Context& context) {
-  Lowering lowering("attention", q, out, options, context);
-  lowering.add_keys("k", {.cache = k, .kv_lens = lengths.kv_lens, .cu_seqlens_kv = lengths.cu_seqlens_kv});
-  lowering.add_values("v", v);
+  Call call(signatures::kAttention, q, k, v, lengths, out, options, context);
+  Lowering lowering(call, q, out, options);
+  lowering.add_only_keys(k, {}, lengths);
+  lowering.add_values(v);
   return lowering.run();
 }
 
 CallInfo mla_attention(const Tensor& q, const Cache& cache, const Tensor& page_table, const Tensor& kv_lens,
                        const Tensor& out, const AttentionOptions& options, const Context& context) {
-  Lowering lowering("mla_attention", q, out, options, context);
+  Call call(signatures::kMlaAttention, q, cache, page_table, kv_lens, out, options, context);
+  Lowering lowering(call, q, out, options);
   lowering.require_scale();
-  lowering.add_paged_keys("cache", cache, page_table, kv_lens);
+  lowering.add_only_keys(cache, page_table, {.kv_lens = kv_lens});
   return lowering.run();
 }
 
 CallInfo sparse_mla_attention(const Tensor& q, const KeyStream& kv, const KeyStream& extra, const Tensor& out,
                               const SparseMlaOptions& options, const Context& context) {
+  Call call(signatures::kSparseMlaAttention, q, kv, extra, out, options, context);
   const AttentionOptions common{.cu_seqlens_q = options.cu_seqlens_q,
                                 .q_lens = options.q_lens,
                                 .q_rope = options.q_rope,
@@ -291,11 +301,11 @@ CallInfo sparse_mla_attention(const Tensor& q, const KeyStream& kv, const KeyStr
                                 .lse = options.lse,
                                 .plan = options.plan,
                                 .batch_invariant = options.batch_invariant};
-  Lowering lowering("sparse_mla_attention", q, out, common, context);
+  Lowering lowering(call, q, out, call.gathered(common));
   lowering.require_scale();
-  lowering.add_keys({"kv", Name("kv") / "cache"}, kv);
+  lowering.add_keys(kv.cache, kv);
   if (extra.cache.data || extra.indices || extra.page_table || extra.kv_lens) {
-    lowering.add_keys({"extra", Name("extra") / "cache"}, extra);
+    lowering.add_keys(extra.cache, extra);
   }
   lowering.add_statistics(options.max_scores, options.lse_counts_sink);
   return lowering.run();

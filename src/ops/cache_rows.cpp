@@ -10,18 +10,18 @@ namespace {
 // The slots of a call, and the checks that tie its caches and its plain rows to them.
 class SlotLowering {
  public:
-  SlotLowering(Call& call, const Tensor& slots, SlotList& list) : call_(call), list_(list) {
-    const Argument given = call.input("slots", slots);
-    given.required().integers().rank(1, 2, "[tokens] or [tokens, kv_heads]");
+  SlotLowering(Call& call, const Tensor& slots, SlotList& list) : call_(call), slots_(slots), list_(list) {
+    const Argument given = call[slots];
+    given.integers().rank(1, 2, "[tokens] or [tokens, kv_heads]");
     list.slots = given.view();
     list.tokens = given.count(0, 0, kMaxLength, "tokens");
     if (slots.rank == 2) slot_heads_ = given.count(1, 1, kMaxLength, "KV heads");
   }
 
-  CacheRows cache(Name name, const Cache& given, Access access) const {
-    const CacheRows rows = lower_cache(call_, name, given, access, {.heads = slot_heads_});
+  CacheRows cache(const Cache& given) const {
+    const CacheRows rows = lower_cache(call_, given, {.heads = slot_heads_});
     if (rows.width() > kMaxRowWidth)
-      call_.fail(name, "has ", rows.width(), " channels, but the limit is ", kMaxRowWidth);
+      call_.fail(given, "has ", rows.width(), " channels, but the limit is ", kMaxRowWidth);
     list_.heads = slot_heads_ != 0 ? slot_heads_ : rows.heads;
     return rows;
   }
@@ -35,19 +35,12 @@ class SlotLowering {
   }
 
   void check_values(const CacheRows& cache) const {
-    if (!call_.checks_values()) return;
-    const View slots = call_.on_host(list_.slots);
-    for (int token = 0; token < list_.tokens; ++token) {
-      for (int head = 0; head < max_of(slot_heads_, 1); ++head) {
-        if (const int64_t slot = slots.integer(token, head); slot >= cache.slots()) {
-          call_.fail("slots", "is ", slot, " for token ", token, ", but the cache has ", cache.slots(), " slots");
-        }
-      }
-    }
+    check_slot_values(call_, slots_, list_.tokens, max_of(slot_heads_, 1), cache);
   }
 
  private:
   Call& call_;
+  const Tensor& slots_;
   SlotList& list_;
   int slot_heads_ = 0;
 };
@@ -68,19 +61,15 @@ PlainRows whole_rows(const SlotLowering& slots, const Argument& source, const Ca
 
 CallInfo write_kv(const Tensor& k, const Tensor& v, const Cache& k_cache, const Cache& v_cache, const Tensor& slots,
                   const Context& context) {
-  Call call("write_kv", context);
+  Call call(signatures::kWriteKv, k, v, k_cache, v_cache, slots, context);
   CacheWriteProblem problem;
-  const Argument new_keys = call.input("k", k);
   const SlotLowering lowering(call, slots, problem);
-  const CacheRows keys = lowering.cache("k_cache", k_cache, Access::kWrite);
-  problem.targets[0] = {whole_rows(lowering, new_keys, keys), keys};
+  const CacheRows keys = lowering.cache(k_cache);
+  problem.targets[0] = {whole_rows(lowering, call[k], keys), keys};
   if (v || v_cache.data) {
-    const CacheRows values = lowering.cache("v_cache", v_cache, Access::kWrite);
-    if (values.pages != keys.pages || values.page_size != keys.page_size || values.heads != keys.heads) {
-      call.fail("v_cache", "has [pages, page_size, kv_heads] = ", Shape{values.pages, values.page_size, values.heads},
-                ", but k_cache has ", Shape{keys.pages, keys.page_size, keys.heads});
-    }
-    problem.targets[problem.target_count++] = {whole_rows(lowering, call.input("v", v), values), values};
+    const CacheRows values = lowering.cache(v_cache);
+    check_same_slots(call[v_cache.data], values, call[k_cache.data], keys);
+    problem.targets[problem.target_count++] = {whole_rows(lowering, call[v], values), values};
   }
   lowering.check_values(keys);
   return call.run(problem);
@@ -88,15 +77,15 @@ CallInfo write_kv(const Tensor& k, const Tensor& v, const Cache& k_cache, const 
 
 CallInfo write_mla(const Tensor& latent, const Tensor& rope, const Cache& cache, const Tensor& slots,
                    const Context& context) {
-  Call call("write_mla", context);
+  Call call(signatures::kWriteMla, latent, rope, cache, slots, context);
   CacheWriteProblem problem;
-  const Argument first = call.input("latent", latent);
-  const Argument second = call.input("rope", rope);
+  const Argument first = call[latent];
+  const Argument second = call[rope];
   const SlotLowering lowering(call, slots, problem);
   auto& [rows, target] = problem.targets[0];
-  target = lowering.cache("cache", cache, Access::kWrite);
+  target = lowering.cache(cache);
   if (second) {
-    rows.first = lowering.rows(first.required(), kAny);
+    rows.first = lowering.rows(first, kAny);
     rows.first_width = first.count(-1, 1, target.width() - 1, "channels");
     rows.second = lowering.rows(second, target.width() - rows.first_width);
     check_source_type(first, rows.first_width, target);
@@ -109,11 +98,11 @@ CallInfo write_mla(const Tensor& latent, const Tensor& rope, const Cache& cache,
 }
 
 CallInfo read_cache(const Cache& cache, const Tensor& slots, const Tensor& out, const Context& context) {
-  Call call("read_cache", context);
+  Call call(signatures::kReadCache, cache, slots, out, context);
   CacheReadProblem problem;
   const SlotLowering lowering(call, slots, problem);
-  problem.cache = lowering.cache("cache", cache, Access::kRead);
-  problem.out = lowering.rows(call.output("out", out).required().floats(), problem.cache.width());
+  problem.cache = lowering.cache(cache);
+  problem.out = lowering.rows(call[out].floats(), problem.cache.width());
   lowering.check_values(problem.cache);
   return call.run(problem);
 }

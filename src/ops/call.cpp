@@ -1,7 +1,7 @@
 #include "ops/call.h"
 
 #include <algorithm>
-#include <span>
+#include <cstring>
 
 namespace attnkit {
 namespace {
@@ -12,6 +12,26 @@ bool same_view(const Tensor& a, const Tensor& b) {
     if (a.shape[axis] != b.shape[axis] || (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis])) return false;
   }
   return true;
+}
+
+// Calls visit(owner, field, traits) for each field of a record, or of one that it holds.
+void walk(const Record& record, const Name& name, unsigned traits, const auto& visit) {
+  for (const Field& field : record.fields()) {
+    if (const Record* inner = std::get_if<Record>(&field.value)) {
+      walk(*inner, name_of(field, name), traits_within(field, traits), visit);
+    } else {
+      visit(name, field, traits_within(field, traits));
+    }
+  }
+}
+
+// The fields of the last argument, the Context, go by their own names.
+void walk(const Fields& arguments, const auto& visit) {
+  for (const Field& field : arguments) {
+    const Record* record = std::get_if<Record>(&field.value);
+    const Name name{&field + 1 == arguments.end() ? nullptr : field.name};
+    record ? walk(*record, name, field.traits, visit) : visit(Name{}, field, field.traits);
+  }
 }
 
 }  // namespace
@@ -36,31 +56,19 @@ std::ostream& operator<<(std::ostream& out, Device device) {
   return device.type == DeviceType::kCpu ? out << "cpu" : out << "cuda:" << device.index;
 }
 
-Name Name::operator/(const char* member) const {
-  Name name = *this;
-  (!owner ? name.owner : !field ? name.field : name.subfield) = member;
-  return name;
-}
-
-std::string Name::text() const {
-  std::string joined = owner;
-  for (const char* member : {field, subfield}) {
-    if (member) joined.append(".").append(member);
-  }
-  return joined;
-}
-
-std::ostream& operator<<(std::ostream& out, const Name& name) { return out << name.text(); }
-
-Tensor unsqueeze(Tensor tensor, int axis) {
+Argument Argument::unsqueezed(int axis) const {
+  Argument wider = *this;
+  Tensor& tensor = wider.tensor_;
   for (int i = tensor.rank++; i > axis; --i) {
     tensor.shape.at(i) = tensor.shape[i - 1];
     tensor.strides.at(i) = tensor.strides[i - 1];
   }
   tensor.shape.at(axis) = 1;
   tensor.strides.at(axis) = 0;
-  return tensor;
+  return wider;
 }
+
+Argument::operator Name() const { return call_->name(*origin_); }
 
 const Argument& Argument::required() const {
   if (!tensor_) fail("is required");
@@ -135,63 +143,100 @@ View Argument::view(std::array<int, 4> axes) const {
   return view;
 }
 
-void Call::admit_device(Name name, Device device) {
-  if (choice(name / "device", device.type, DeviceType::kCuda) == DeviceType::kCpu) device.index = 0;
+// A record shares its address with its first field, and so is named like that.
+Name Call::name_at(const void* address) const {
+  std::optional<Name> found;
+  const auto search = [&](const Name& owner, const Field& field, unsigned /*traits*/) {
+    Name name = name_of(field, owner);
+    const auto at = [](const auto& value) -> const void* {
+      if constexpr (std::is_pointer_v<std::decay_t<decltype(value)>>) return value;
+      return nullptr;
+    };
+    const Choice* choice = std::get_if<Choice>(&field.value);
+    if (!found && address == (choice ? choice->value : std::visit(at, field.value))) found = name;
+    const auto* list = field.get<std::span<const Tensor>>();
+    for (name.index = 0; list && !found && name.index < std::ssize(*list); ++name.index) {
+      if (address == &(*list)[name.index]) found = name;
+    }
+  };
+  walk(arguments_, search);
+  if (gathered_.object) walk(gathered_, {}, 0, search);
+  if (!found) throw std::logic_error(std::string(backend_.operator_name) + " refused a copy of an argument");
+  return *found;
+}
+
+// A C++ caller can cast any number to an enum.
+template <class Enum>
+void Call::fail_range(const Name& name, Enum value, Enum last) const {
+  refuse(backend_.operator_name, name, "is ", static_cast<int>(value), ", expected 0 to ", static_cast<int>(last));
+}
+
+void Call::admit_arguments() {
+  if (context().stage > Stage::kPlan) fail_range({"stage"}, context().stage, Stage::kPlan);
+  if (context().threads < 0) backend_.fail("threads", "is ", context().threads, ", expected 0 or more");
+  walk(arguments_, [this](const Name& owner, const Field& field, unsigned traits) {
+    if (const Tensor* tensor = field.get<Tensor>()) {
+      if (*tensor || !(traits & kOptional)) admit(name_of(field, owner), *tensor, traits, field.may_be);
+    } else if (const auto* list = field.get<std::span<const Tensor>>()) {
+      if (list->empty() || list->size() > kMaxMergeParts) {
+        fail(*list, "has ", list->size(), " parts, expected 1 to ", kMaxMergeParts);
+      }
+      Name part = name_of(field, owner);
+      for (part.index = 0; part.index < std::ssize(*list); ++part.index)
+        admit(part, (*list)[part.index], traits, nullptr);
+    } else if (const Choice* choice = std::get_if<Choice>(&field.value); choice && *choice->value > choice->last) {
+      fail_range(name_of(field, owner), *choice->value, choice->last);
+    }
+  });
+  (*this)[context().workspace].contiguous();
+}
+
+void Call::admit_device(const Name& name, Device device) {
+  const auto fail = [&](const auto&... pieces) { refuse(backend_.operator_name, name, pieces...); };
+  if (device.type > DeviceType::kCuda) fail_range(name / "device", device.type, DeviceType::kCuda);
+  if (device.type == DeviceType::kCpu) device.index = 0;
   if (device.type == DeviceType::kCuda && !kBuiltWithCuda) {
-    fail(name, "is on ", device, ", but this build of attnkit has no CUDA kernels. Put the CUDA toolkit's nvcc on ",
+    fail("is on ", device, ", but this build of attnkit has no CUDA kernels. Put the CUDA toolkit's nvcc on ",
          "PATH and build it again, with -DATTNKIT_CUDA=ON (pip: -Ccmake.define.ATTNKIT_CUDA=ON)");
   }
-  if (!first_.owner) {
+  if (!first_.path[0]) {
     first_ = name;
     device_ = device;
   }
-  if (device != device_) fail(name, "is on ", device, ", but ", first_, " is on ", device_);
+  if (device != device_) fail("is on ", device, ", but ", first_, " is on ", device_);
 }
 
-Argument Call::input(Name name, const Tensor& tensor) { return admit(name, tensor, false, {}); }
-
-Argument Call::output(Name name, const Tensor& tensor, const Tensor& in_place_of) {
-  if (tensor && tensor.read_only) fail(name, "is read-only, but this call writes it");
-  return admit(name, tensor, context().stage == Stage::kRun, in_place_of);
-}
-
-Argument Call::scratch(Name name, const Tensor& tensor) {
-  if (tensor && tensor.read_only) fail(name, "is read-only, but this call writes it");
-  return admit(name, tensor, true, {});
-}
-
-Argument Call::admit(Name name, const Tensor& tensor, bool written, const Tensor& in_place_of) {
-  if (!tensor) return {*this, name, {}};
-  if (tensor.rank < 0 || tensor.rank > Tensor::kMaxRank) fail(name, "has rank ", tensor.rank);
-  choice(name / "dtype", tensor.dtype, DType::kFloat64);
-  admit_device(name, tensor.device);
+void Call::admit(const Name& name, const Tensor& tensor, unsigned traits, const char* may_be) {
+  const auto fail = [&](const auto&... pieces) { refuse(backend_.operator_name, name, pieces...); };
+  if (!tensor) fail("is required");
+  if (tensor.rank < 0 || tensor.rank > Tensor::kMaxRank) fail("has rank ", tensor.rank);
+  if (tensor.dtype > DType::kFloat64) fail_range(name / "dtype", tensor.dtype, DType::kFloat64);
   const std::optional<Footprint> memory = Footprint::of(tensor);
-  if (!memory) fail(name, "has shape ", Shape(tensor), " and strides that no memory can hold");
-  if (memory->empty() || context().stage == Stage::kDescribe) return {*this, name, tensor};
+  if (!memory) fail("has shape ", Shape(tensor), " and strides that no memory can hold");
+  const bool host_scalar = (traits & kScale) && is_host_scalar(tensor);
+  if (!host_scalar) admit_device(name, tensor.device);
 
-  const char* data = static_cast<const char*>(tensor.data);
-  const auto address = [](const char* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
-  if (!data) fail(name, "has elements, but its data pointer is null");
-  if (address(data) % size_of(tensor.dtype) != 0) fail(name, "is not aligned to its element size");
-  if (written && memory->may_alias()) fail(name, "has strides under which its elements overlap");
-  bool in_place = same_view(tensor, in_place_of);
-  for (const Admitted& other : std::span(admitted_.data(), admitted_count_)) {
+  const Stage stage = context().stage;
+  const bool written = writes(traits, tensor, stage);
+  const bool result = writes(traits, tensor, Stage::kRun) && !(traits & kScratch);
+  if (tensor.read_only && (written || result)) fail("is read-only, but this call writes it");
+  if (memory->empty() || stage == Stage::kDescribe || (result && !written)) return;
+  has_results_ |= result;
+
+  const auto address = [](const Tensor& of) { return reinterpret_cast<uintptr_t>(of.data); };
+  if (!tensor.data) fail("has elements, but its data pointer is null");
+  if (address(tensor) % size_of(tensor.dtype) != 0) fail("is not aligned to its element size");
+  if (written && memory->may_alias()) fail("has strides under which its elements overlap");
+  if (host_scalar && device_.type != DeviceType::kCpu) return;
+  for (const Admitted& other : std::span(admitted_, admitted_count_)) {
     if (!written && !other.written) continue;
-    if (in_place && other.data == data && !other.written) {
-      in_place = false;  // that was the one input which it may overlap
-    } else if (overlap(*memory, other.memory, static_cast<int64_t>(address(other.data) - address(data)))) {
-      fail(written ? name : other.name, "overlaps ", written ? other.name : name);
+    const bool in_place =
+        may_be && other.name.index <= 0 && !strcmp(may_be, other.name.path[0]) && same_view(tensor, *other.tensor);
+    if (!in_place && overlap(*memory, other.memory, static_cast<int64_t>(address(*other.tensor) - address(tensor)))) {
+      refuse(backend_.operator_name, written ? name : other.name, "overlaps ", written ? other.name : name);
     }
   }
-  admitted_.at(admitted_count_++) = {name, data, *memory, written};
-  return {*this, name, tensor};
-}
-
-void Call::admit_context(bool plans) {
-  if (choice("stage", context().stage, Stage::kPlan) == Stage::kPlan && !plans)
-    fail("stage", "asks for a plan, but this operator has none");
-  if (context().threads < 0) fail("threads", "is ", context().threads, ", expected 0 or more");
-  scratch("workspace", context().workspace).contiguous();
+  admitted_[admitted_count_++] = {name, &tensor, *memory, written};
 }
 
 bool Call::checks_values() const {
@@ -205,7 +250,7 @@ View Call::on_host(const View& view) {
       const char* begin = view.data;
       const char* end = view.data;
       for (size_t i = 0; i < admitted_count_; ++i) {
-        if (admitted_[i].data != view.data) continue;
+        if (admitted_[i].tensor->data != view.data) continue;
         begin = std::min<const char*>(begin, view.data + admitted_[i].memory.begin);
         end = std::max<const char*>(end, view.data + admitted_[i].memory.end);
       }

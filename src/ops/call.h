@@ -1,18 +1,21 @@
 // Argument checking, shared by all operators and back ends. An operator reads like
 //
-//   Call call("rope", context);
-//   problem.x = call.input("x", x).required().floats().shape({tokens, kAny}, "[tokens, channels]").view();
+//   Call call(signatures::kRope, x, cos, sin, out, options, context);
+//   problem.x = call[x].floats().shape({tokens, kAny}, "[tokens, channels]").view();
 //   return call.run(problem);
+//
+// An error finds an argument's name from its address, so pass arguments on by reference.
 #pragma once
 
 #include <array>
 #include <ostream>
 #include <vector>
 
-#include "attnkit/merge.h"
 #include "core/backend.h"
+#include "core/float_mode.h"
 #include "core/view.h"
 #include "ops/footprint.h"
+#include "ops/signatures.h"
 
 namespace attnkit {
 
@@ -40,23 +43,10 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape);
 std::ostream& operator<<(std::ostream& out, DType dtype);
 std::ostream& operator<<(std::ostream& out, Device device);
 
-// An argument's name: "kv_lens", or "extra.kv_lens" for a field of a struct.
-struct Name {
-  const char* owner = nullptr;
-  const char* field = nullptr;
-  const char* subfield = nullptr;
-
-  Name() = default;
-  Name(const char* plain) : owner(plain) {}  // NOLINT(google-explicit-constructor)
-  // A field of this argument, or a plain name if this one is empty.
-  Name operator/(const char* member) const;
-  std::string text() const;
-};
-
-std::ostream& operator<<(std::ostream& out, const Name& name);
-
-// The tensor with a new axis of size 1.
-Tensor unsqueeze(Tensor tensor, int axis);
+// Such a scale may serve a call on any device.
+inline bool is_host_scalar(const Tensor& scale) {
+  return scale.device.type == DeviceType::kCpu && (scale.rank == 0 || (scale.rank == 1 && scale.shape[0] == 1));
+}
 
 // In Argument::view: an axis that the tensor lacks.
 constexpr int kNoAxis = -1;
@@ -66,7 +56,10 @@ class Call;
 // A tensor under examination. One that was left out passes every check but required(), and gives an empty View.
 class Argument {
  public:
-  Argument(const Call& call, Name name, const Tensor& tensor) : call_(call), name_(name), tensor_(tensor) {}
+  Argument(const Call& call, const Tensor& tensor) : call_(&call), origin_(&tensor), tensor_(tensor) {}
+
+  // The same argument with a new axis of size 1.
+  Argument unsqueezed(int axis) const;
 
   const Argument& required() const;
   const Argument& type(std::initializer_list<DType> allowed) const;
@@ -86,6 +79,7 @@ class Argument {
 
   const Tensor& tensor() const { return tensor_; }
   explicit operator bool() const { return static_cast<bool>(tensor_); }
+  operator Name() const;  // NOLINT(google-explicit-constructor): a message can mention it
 
   template <class... Pieces>
   [[noreturn]] void fail(const Pieces&... pieces) const;
@@ -93,8 +87,8 @@ class Argument {
  private:
   const Argument& match(const Shape& expected, const char* meaning, bool broadcast) const;
 
-  const Call& call_;
-  Name name_;
+  const Call* call_;
+  const Tensor* origin_;
   Tensor tensor_;
 };
 
@@ -108,25 +102,33 @@ CallInfo dispatch(const BackendCall& call, Device device, const Problem& problem
 
 class Call {
  public:
-  Call(const char* operator_name, const Context& context) : backend_{operator_name, context} {}
-
-  // These check what holds for any tensor: a sound shape, aligned memory, and the device of the first one. An output
-  // must also be writable and must not overlap another argument, unless it is exactly the input `in_place_of`.
-  Argument input(Name name, const Tensor& tensor);
-  Argument output(Name name, const Tensor& tensor, const Tensor& in_place_of = {});
-  // An output that planning writes too.
-  Argument scratch(Name name, const Tensor& tensor);
-
-  template <class... Pieces>
-  [[noreturn]] void fail(Name argument, const Pieces&... pieces) const {
-    backend_.fail(argument.text(), pieces...);
+  // Checks what holds for any argument. Operands are there, enums are in range, and tensors have sound shapes, aligned
+  // memory and one device. What the call writes is writable, and overlaps no other argument.
+  template <class... Types>
+  explicit Call(const Signature<Types...>& signature, const std::remove_cvref_t<Types>&... values)
+      : arguments_(signature.arguments(values...)),
+        backend_{signature.name, std::get<const Context&>(std::tie(values...))} {
+    admit_arguments();
   }
 
-  // A C++ caller can cast any number to an enum.
-  template <class Enum>
-  Enum choice(Name name, Enum value, Enum last) const {
-    if (value > last) fail(name, "is ", static_cast<int>(value), ", expected 0 to ", static_cast<int>(last));
-    return value;
+  // Lets errors name the fields of a struct that the operator has put together from its own arguments.
+  template <class Struct>
+  const Struct& gathered(const Struct& fields) {
+    gathered_ = record(fields);
+    return fields;
+  }
+
+  Argument operator[](const Tensor& tensor) const { return {*this, tensor}; }
+
+  template <class Value>
+  Name name(const Value& argument) const {
+    static_assert(!std::is_array_v<Value> && !std::is_pointer_v<Value>, "pass the argument, and not its name");
+    return name_at(&argument);
+  }
+
+  template <class Value, class... Pieces>
+  [[noreturn]] void fail(const Value& argument, const Pieces&... pieces) const {
+    refuse(backend_.operator_name, name(argument), pieces...);
   }
 
   const Context& context() const { return backend_.context; }
@@ -137,34 +139,49 @@ class Call {
   View on_host(const View& view);
 
   template <class Problem>
-  CallInfo run(const Problem& problem) {
-    admit_context(requires { problem.plan; });
-    return dispatch(backend_, device_, problem);
+  CallInfo run(const Problem& problem) const {
+    const bool plans = requires { problem.plan; };
+    if (context().stage == Stage::kPlan && !plans)
+      backend_.fail("stage", "asks for a plan, but this operator has none");
+    if (context().stage != Stage::kRun || has_results_) return dispatch(backend_, device_, problem);
+    // An empty result can still have billions of rows.
+    Context idle = context();
+    idle.stage = Stage::kDescribe;
+    return dispatch({backend_.operator_name, idle}, device_, problem);
   }
 
  private:
   struct Admitted {
     Name name;
-    const char* data;
+    const Tensor* tensor;
     Footprint memory;
     bool written;
   };
 
-  Argument admit(Name name, const Tensor& tensor, bool written, const Tensor& in_place_of);
-  void admit_device(Name name, Device device);
-  void admit_context(bool plans);
+  Name name_at(const void* address) const;
+  template <class Enum>
+  [[noreturn]] void fail_range(const Name& name, Enum value, Enum last) const;
+  void admit_arguments();
+  void admit(const Name& name, const Tensor& tensor, unsigned traits, const char* may_be);
+  void admit_device(const Name& name, Device device);
 
-  std::array<Admitted, 2 * kMaxMergeParts + 3> admitted_;  // merge_attention takes the most tensors
+  FloatMode mode_;
+  Fields arguments_;
+  Record gathered_{};
+  BackendCall backend_;
+  union {
+    Admitted admitted_[2 * kMaxMergeParts + 3];  // merge_attention takes the most tensors
+  };
   size_t admitted_count_ = 0;
+  bool has_results_ = false;
   Name first_;
   Device device_;
-  BackendCall backend_;
   std::vector<std::vector<char>> host_copies_;
 };
 
 template <class... Pieces>
 void Argument::fail(const Pieces&... pieces) const {
-  call_.fail(name_, pieces...);
+  call_->fail(*origin_, pieces...);
 }
 
 }  // namespace attnkit

@@ -9,16 +9,12 @@ namespace {
 constexpr int kMaxCount = std::numeric_limits<int>::max();
 constexpr int kMaxChannels = 1 << 20;
 
-Argument admit(Call& call, Name name, const Tensor& tensor, Access access) {
-  return access == Access::kWrite ? call.output(name, tensor) : call.input(name, tensor);
-}
-
 // One tensor of codes in any layout, as a cache of one part.
-CacheRows lower_layout(const Call& call, Name name, Tensor data, Layout layout, bool ragged) {
+CacheRows lower_layout(Argument codes, Layout layout, bool ragged) {
+  const Tensor& data = codes.tensor();
   if (ragged && data.rank < 4) {
-    if (layout != Layout::kBSND) call.fail(name, "is ragged, so its layout must be BSND");
-    Argument(call, name, data).rank(2, 3, "[rows, kv_heads, channels]");
-    data = unsqueeze(data, 0);
+    if (layout != Layout::kBSND) codes.fail("is ragged, so its layout must be BSND");
+    codes = codes.rank(2, 3, "[rows, kv_heads, channels]").unsqueezed(0);
   }
   const bool strips = layout == Layout::kNZ;
   const int full_rank = strips ? 5 : 4;
@@ -26,9 +22,8 @@ CacheRows lower_layout(const Call& call, Name name, Tensor data, Layout layout, 
   const int slot_axis = layout == Layout::kBSND ? 1 : full_rank - 2;
   constexpr std::array kMeanings = {"[pages, page_size, kv_heads, channels]", "[pages, kv_heads, page_size, channels]",
                                     "[pages, kv_heads, strips, page_size, strip_width]"};
-  Argument(call, name, data).rank(full_rank - 1, full_rank, kMeanings.at(static_cast<size_t>(layout)));
-  if (data.rank < full_rank) data = unsqueeze(data, head_axis);
-  const Argument codes(call, name, data);
+  codes.rank(full_rank - 1, full_rank, kMeanings.at(static_cast<size_t>(layout)));
+  if (data.rank < full_rank) codes = codes.unsqueezed(head_axis);
 
   CacheRows rows;
   rows.pages = codes.count(0, ragged ? 1 : 0, ragged ? 1 : kMaxCount, "pages");
@@ -52,31 +47,29 @@ CacheRows lower_layout(const Call& call, Name name, Tensor data, Layout layout, 
   return rows;
 }
 
-void lower_scales(Call& call, Name name, const Cache& cache, Access access, int heads, CacheRows& rows) {
+void lower_scales(const Call& call, const Cache& cache, int heads, CacheRows& rows) {
   RowPart& part = rows.main;
   if (part.element_size > 1) {
     if (cache.scale || cache.offset) {
-      call.fail(name / (cache.scale ? "scale" : "offset"), "is for int8 and float8 caches, not ", part.codes.dtype);
+      call.fail(cache.scale ? cache.scale : cache.offset, "is for int8 and float8 caches, not ", part.codes.dtype);
     }
     return;
   }
   const Tensor& scale = cache.scale;
   const bool per_token = scale && scale.rank >= 3;
   part.scaling = per_token ? Scaling::kPerToken : Scaling::kFixed;
-  if (per_token && cache.offset) call.fail(name / "offset", "cannot be combined with per-token scales");
-  Argument(call, name / "scale", scale).type({DType::kFloat32, DType::kInt64});
-  const Argument offset = call.input(name / "offset", cache.offset);
+  if (per_token && cache.offset) call.fail(cache.offset, "cannot be combined with per-token scales");
+  call[scale].type({DType::kFloat32, DType::kInt64});
+  const Argument offset = call[cache.offset];
   offset.type({DType::kInt32, DType::kFloat32}).shape({heads, part.width}, "[kv_heads, channels]");
   part.offsets = offset.view();
   if (!scale) return;
 
-  const bool single = scale.rank == 0 || (scale.rank == 1 && scale.shape[0] == 1);
-  if (single && scale.device.type == DeviceType::kCpu && scale.data) {
-    if (call.device().type == DeviceType::kCpu) call.input(name / "scale", scale);
+  if (is_host_scalar(scale)) {
     if (call.context().stage == Stage::kRun) memcpy(&part.uniform_scale, scale.data, sizeof(float));
     return;
   }
-  const Argument scales = admit(call, name / "scale", scale, per_token ? access : Access::kRead);
+  const Argument scales = call[scale];
   if (per_token) {
     scales.type({DType::kFloat32}).shape({rows.pages, rows.page_size, rows.heads}, "[pages, page_size, kv_heads]");
     part.scales = scales.view();
@@ -148,12 +141,10 @@ void unpack(const Argument& data, const PackedFormat& format, CacheRows& rows) {
 
 }  // namespace
 
-CacheRows lower_cache(Call& call, Name name, const Cache& cache, Access access, const CacheUse& use) {
-  const Argument data = admit(call, name, cache.data, access);
+CacheRows lower_cache(const Call& call, const Cache& cache, const CacheUse& use) {
+  const Argument data = call[cache.data];
   data.required();
-  call.choice(name / "layout", cache.layout, Layout::kNZ);
-  call.choice(name / "format", cache.format, Format::kFp8Indexer);
-  CacheRows rows = lower_layout(call, name, cache.data, cache.layout, use.ragged);
+  CacheRows rows = lower_layout(data, cache.layout, use.ragged);
   if (use.heads != 0 && rows.heads != 1 && rows.heads != use.heads) {
     data.fail("has ", rows.heads, " KV heads, expected 1 or ", use.heads);
   }
@@ -165,17 +156,35 @@ CacheRows lower_cache(Call& call, Name name, const Cache& cache, Access access, 
   }
   if (cache.data.dtype == DType::kUInt8) data.fail("has type uint8: name its packed format, or view it as float8");
   data.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8, DType::kFloat8E4M3});
-  lower_scales(call, name, cache, access, use.heads != 0 ? use.heads : rows.heads, rows);
+  lower_scales(call, cache, use.heads != 0 ? use.heads : rows.heads, rows);
   if (cache.rope) {
-    const Argument rope = admit(call, name / "rope", cache.rope, access);
+    const Argument rope = call[cache.rope];
     rope.floats();
-    const CacheRows apart = lower_layout(call, name / "rope", cache.rope, cache.layout, use.ragged);
-    if (apart.pages != rows.pages || apart.page_size != rows.page_size || apart.heads != rows.heads) {
-      rope.fail("has shape ", Shape(cache.rope), ", whose pages, slots or heads differ from ", Shape(cache.data));
-    }
+    const CacheRows apart = lower_layout(rope, cache.layout, use.ragged);
+    check_same_slots(rope, apart, data, rows);
     rows.rope = apart.main;
   }
   return rows;
+}
+
+void check_same_slots(const Argument& given, const CacheRows& rows, const Argument& other,
+                      const CacheRows& other_rows) {
+  if (rows.pages != other_rows.pages || rows.page_size != other_rows.page_size || rows.heads != other_rows.heads) {
+    given.fail("has [pages, page_size, kv_heads] = ", Shape{rows.pages, rows.page_size, rows.heads}, ", but ", other,
+               " has ", Shape{other_rows.pages, other_rows.page_size, other_rows.heads});
+  }
+}
+
+void check_slot_values(Call& call, const Tensor& slots, int tokens, int heads, const CacheRows& cache) {
+  if (!call.checks_values()) return;
+  const View values = call.on_host(call[slots].view());
+  for (int token = 0; token < tokens; ++token) {
+    for (int head = 0; head < heads; ++head) {
+      if (const int64_t slot = values.integer(token, head); slot >= cache.slots()) {
+        call.fail(slots, "is ", slot, " for token ", token, ", but the cache has ", cache.slots(), " slots");
+      }
+    }
+  }
 }
 
 }  // namespace attnkit

@@ -63,12 +63,11 @@ void lower_scale(const Argument& scale, Linear& linear) {
 
 }  // namespace
 
-Matrix lower_matrix(Call& call, Name name, const Projection& projection, const MatrixShape& shape, Access access) {
-  const Argument weight =
-      access == Access::kWrite ? call.output(name, projection.weight) : call.input(name, projection.weight);
+Matrix lower_matrix(const Call& call, const Projection& projection, const MatrixShape& shape) {
+  const Argument weight = call[projection.weight];
   weight.required().type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kInt8, DType::kFloat8E4M3});
   Matrix matrix{.data = static_cast<char*>(projection.weight.data), .dtype = projection.weight.dtype};
-  if (call.choice(name / "layout", projection.layout, WeightLayout::kTiled) == WeightLayout::kNZ) {
+  if (projection.layout == WeightLayout::kNZ) {
     lower_strips(weight, shape, matrix);
   } else {
     const Shape plain{shape.rows, shape.columns};
@@ -85,30 +84,30 @@ Matrix lower_matrix(Call& call, Name name, const Projection& projection, const M
   return matrix;
 }
 
-Linear lower_linear(Call& call, Name name, const Projection& projection, const MatrixShape& shape) {
-  Linear linear{lower_matrix(call, name, projection, shape)};
-  lower_scale(call.input(name / "scale", projection.scale), linear);
-  const Argument bias = call.input(name / "bias", projection.bias);
+Linear lower_linear(const Call& call, const Projection& projection, const MatrixShape& shape) {
+  Linear linear{lower_matrix(call, projection, shape)};
+  lower_scale(call[projection.scale], linear);
+  const Argument bias = call[projection.bias];
   bias.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, linear.integer() ? DType::kInt32 : DType::kFloat32});
   linear.bias = bias.shape({linear.weight.rows}, "[rows]").view();
   return linear;
 }
 
 CallInfo pack_projection(const Projection& source, const Projection& out, const Context& context) {
-  Call call("pack_projection", context);
-  if (out.layout == WeightLayout::kNZ) call.fail("out", "has the NZ layout, expected a plain or tiled one");
+  const Call call(signatures::kPackProjection, source, out, context);
+  if (out.layout == WeightLayout::kNZ) call.fail(out, "has the NZ layout, expected a plain or tiled one");
   const bool per_head = out.weight.rank > 2;
   const char* meaning = per_head ? "[heads, rows, columns]" : "[rows, columns]";
-  PackProblem problem{.out = lower_matrix(call, "out", out, {per_head, kAny, kAny, kAny, meaning}, Access::kWrite)};
+  PackProblem problem{.out = lower_matrix(call, out, {per_head, kAny, kAny, kAny, meaning})};
   const Matrix& to = problem.out;
-  problem.source = lower_linear(call, "source", source, {per_head, to.heads, to.rows, to.columns, meaning});
+  problem.source = lower_linear(call, source, {per_head, to.heads, to.rows, to.columns, meaning});
 
   const bool converts = to.dtype != source.weight.dtype;
   if (per_head && (size_of(to.dtype) == 1 || problem.source.scale)) {
-    call.fail("out", "has a matrix per head, so neither it nor the source can be quantised");
+    call.fail(out, "has a matrix per head, so neither it nor the source can be quantised");
   }
-  if (converts && to.dtype == DType::kFloat8E4M3) call.fail("out", "is float8, which only a float8 source can fill");
-  const Argument scale = call.output(Name("out") / "scale", out.scale);
+  if (converts && to.dtype == DType::kFloat8E4M3) call.fail(out, "is float8, which only a float8 source can fill");
+  const Argument scale = call[out.scale];
   if (converts && to.dtype == DType::kInt8) {
     problem.out_scale = scale.required().type({DType::kFloat32}).shape({to.rows}, "[rows]").view();
   } else if (scale) {

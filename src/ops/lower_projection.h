@@ -2,7 +2,7 @@
 
 #include "attnkit/mla_layer.h"
 #include "core/projection.h"
-#include "ops/lower_cache.h"
+#include "ops/call.h"
 
 namespace attnkit {
 
@@ -20,10 +20,9 @@ struct MatrixShape {
 };
 
 // Checks a projection's weight, and turns its layout into strides.
-Matrix lower_matrix(Call& call, Name name, const Projection& projection, const MatrixShape& shape,
-                    Access access = Access::kRead);
+Matrix lower_matrix(const Call& call, const Projection& projection, const MatrixShape& shape);
 
 // The same, with its scale and bias.
-Linear lower_linear(Call& call, Name name, const Projection& projection, const MatrixShape& shape);
+Linear lower_linear(const Call& call, const Projection& projection, const MatrixShape& shape);
 
 }  // namespace attnkit

@@ -5,19 +5,21 @@
 namespace attnkit {
 namespace {
 
-int window_side(const Call& call, Name name, int64_t side) {
-  if (side < -1) call.fail(name, "has a side of ", side, ", expected -1 (unbounded) or more");
+int window_side(const Call& call, const Window& window, int64_t side) {
+  if (side < -1) call.fail(window, "has a side of ", side, ", expected -1 (unbounded) or more");
   return static_cast<int>(min_of<int64_t>(side, kMaxLength));
 }
 
-void lower_addressing(Call& call, const StreamNames& names, const KeyStream& given, int requests, Stream& stream) {
-  const Argument table = call.input(names.fields / "page_table", given.page_table);
-  const Argument offsets = call.input(names.fields / "cu_seqlens_kv", given.cu_seqlens_kv);
-  const Argument lens = call.input(names.fields / "kv_lens", given.kv_lens);
-  if (table && offsets) offsets.fail("is for ragged keys, but there is a page_table too");
-  const int table_heads = per_head_tables(call, names, given.page_table);
-  stream.keys = lower_cache(call, names.cache, given.cache, Access::kRead, {bool{offsets}, table_heads});
-  if (call.choice(names.fields / "index_mode", given.index_mode, IndexMode::kPhysical) == IndexMode::kPhysical) {
+void lower_addressing(const Call& call, const Cache& cache, const KeyStream& given, const TokenAxes& axes,
+                      Stream& stream) {
+  const int requests = axes.tokens().requests;
+  const Argument table = call[given.page_table];
+  const Argument offsets = call[given.cu_seqlens_kv];
+  const Argument lens = call[given.kv_lens];
+  if (table && offsets) offsets.fail("is for ragged keys, but there is a ", table, " too");
+  const int table_heads = per_head_tables(call, given.page_table);
+  stream.keys = lower_cache(call, cache, {bool{offsets}, table_heads});
+  if (given.index_mode == IndexMode::kPhysical) {
     stream.addressing = Addressing::kPhysical;
     return;
   }
@@ -35,9 +37,9 @@ void lower_addressing(Call& call, const StreamNames& names, const KeyStream& giv
     stream.addressing = offsets ? Addressing::kRagged : Addressing::kDense;
     stream.offsets = offsets.integers().shape({requests + 1}, "[requests + 1]").view();
     if (!offsets && stream.keys.pages != requests) {
-      call.fail(names.cache, "holds the keys of ", stream.keys.pages, " requests, but q has ", requests);
+      call.fail(cache, "holds the keys of ", stream.keys.pages, " requests, but ", axes.rows(), " has ", requests);
     }
-    if (capacity > kMaxLength) call.fail(names.cache, "has ", capacity, " rows, but the limit is ", kMaxLength);
+    if (capacity > kMaxLength) call.fail(cache, "has ", capacity, " rows, but the limit is ", kMaxLength);
   }
   stream.capacity = static_cast<int>(capacity);
   if (given.kv_lens.rank == 2 && table_heads != 0) {
@@ -47,86 +49,82 @@ void lower_addressing(Call& call, const StreamNames& names, const KeyStream& giv
   }
 }
 
-void lower_window(Call& call, Name fields, const KeyStream& given, const TokenAxes& axes, Stream& stream) {
-  stream.left = window_side(call, fields / "window", given.window.left);
-  stream.right = window_side(call, fields / "window", given.window.right);
+void lower_window(const Call& call, const KeyStream& given, const TokenAxes& axes, Stream& stream) {
+  stream.left = window_side(call, given.window, given.window.left);
+  stream.right = window_side(call, given.window, given.window.right);
   if (given.ratio < 1 || given.ratio > kMaxLength)
-    call.fail(fields / "ratio", "is ", given.ratio, ", expected 1 or more");
+    call.fail(given.ratio, "is ", given.ratio, ", expected 1 to ", kMaxLength);
   stream.ratio = static_cast<int>(given.ratio);
   if (stream.ratio > 1 && (stream.left >= 0 || stream.right > 0)) {
-    call.fail(fields / "window", "needs a ratio of 1, but the ratio is ", stream.ratio);
+    call.fail(given.window, "needs a ratio of 1, but the ratio is ", stream.ratio);
   }
   if (given.causal) stream.right = 0;
-  const Argument residual = call.input(fields / "residual", given.residual);
+  const Argument residual = call[given.residual];
   stream.residual = residual.integers().shape({axes.tokens().requests}, "[requests]").view();
-  const Argument positions = call.input(fields / "q_positions", given.q_positions);
+  const Argument positions = call[given.q_positions];
   stream.positions = axes.view(positions.integers().shape(axes.shape(), "[tokens]"));
 }
 
-void lower_indices(Call& call, Name fields, const KeyStream& given, const TokenAxes& axes, Stream& stream) {
-  const Argument indices = call.input(fields / "indices", given.indices);
-  const Argument lens = call.input(fields / "index_lens", given.index_lens);
-  if (!indices && lens) lens.fail("needs indices");
-  if (!indices && given.index_mode == IndexMode::kPhysical) call.fail(fields / "index_mode", "needs indices");
+void lower_indices(const Call& call, const KeyStream& given, const TokenAxes& axes, Stream& stream) {
+  const Argument indices = call[given.indices];
+  const Argument lens = call[given.index_lens];
+  if (!indices && lens) lens.fail("needs ", indices);
+  if (!indices && given.index_mode == IndexMode::kPhysical) call.fail(given.index_mode, "needs ", indices);
   stream.indices = axes.view(indices.integers().shape(axes.shape() + Shape{kAny}, "[tokens, top_k]"));
   stream.topk = indices.count(-1, 0, kMaxLength, "entries per list");
   stream.index_lens = axes.view(lens.integers().broadcasts_to(axes.shape(), "[tokens]"));
 }
 
-void check_offsets(const Call& call, Name name, const View& offsets, int requests, int rows) {
+void check_offsets(const Argument& given, const View& offsets, int requests, int rows) {
   int64_t previous = 0;
   for (int i = 0; offsets && i <= requests; ++i) {
     const int64_t offset = offsets.integer(i);
-    if (i == 0 && offset != 0) call.fail(name, "starts at ", offset, ", expected 0");
-    if (offset < previous) call.fail(name, "falls from ", previous, " to ", offset, " at entry ", i);
-    if (offset > rows) call.fail(name, "reaches ", offset, " at entry ", i, ", but there are ", rows, " rows");
+    if (i == 0 && offset != 0) given.fail("starts at ", offset, ", expected 0");
+    if (offset < previous) given.fail("falls from ", previous, " to ", offset, " at entry ", i);
+    if (offset > rows) given.fail("reaches ", offset, " at entry ", i, ", but there are ", rows, " rows");
     previous = offset;
   }
 }
 
-void check_lengths(const Call& call, const StreamNames& names, const Stream& stream, const KeySpan& span) {
+void check_lengths(const Call& call, const KeyStream& given, const Stream& stream, const KeySpan& span) {
   if (const int64_t length = stream.lens ? stream.lens.integer(span.request, span.kv_head) : span.length;
       length != span.length) {
     if (length > 0 && length <= kMaxLength && stream.addressing == Addressing::kPaged) {
-      call.fail(names.fields / "page_table", "is too narrow: it reaches ", stream.capacity, " keys, but request ",
-                span.request, " has ", length);
+      call.fail(given.page_table, "is too narrow: it reaches ", stream.capacity, " keys, but request ", span.request,
+                " has ", length);
     }
-    call.fail(names.fields / "kv_lens", "is ", length, " for request ", span.request,
+    call.fail(given.kv_lens, "is ", length, " for request ", span.request,
               length < 0 ? ", expected at least " : ", expected at most ", span.length);
-  }
-  if (const int64_t start = stream.starts ? stream.starts.integer(span.request) : 0; start < 0) {
-    call.fail(names.fields / "kv_starts", "is ", start, " for request ", span.request, ", expected 0 or more");
   }
   if (const int64_t rest = stream.residual ? stream.residual.integer(span.request) : 0;
       rest < 0 || rest >= stream.ratio) {
-    call.fail(names.fields / "residual", "is ", rest, " for request ", span.request, ", expected 0 to ",
-              stream.ratio - 1);
+    call.fail(given.residual, "is ", rest, " for request ", span.request, ", expected 0 to ", stream.ratio - 1);
   }
   // A plan may be made with stand-in lengths for a stream of index lists.
   if (span.tokens == kMaxLength && stream.ratio > 1 && call.context().stage == Stage::kRun) {
-    call.fail(names.fields / "ratio", "is ", stream.ratio, ", so request ", span.request, " covers ", kMaxLength,
+    call.fail(given.ratio, "is ", stream.ratio, ", so request ", span.request, " covers ", kMaxLength,
               " tokens or more");
   }
 }
 
-void check_positions(const Call& call, Name name, const View& positions, int request, const TokenSpan& queries) {
+void check_positions(const Argument& given, const View& positions, int request, const TokenSpan& queries) {
   for (int token = queries.first; positions && token < queries.first + queries.used; ++token) {
     if (const int64_t position = positions.integer(request, token); position < -kMaxLength || position > kMaxLength) {
-      call.fail(name, "holds ", position, " for request ", request, ", but the limit is ", kMaxLength, " either way");
+      given.fail("holds ", position, " for request ", request, ", but the limit is ", kMaxLength, " either way");
     }
   }
 }
 
 // Only the pages of selected rows must exist, so that those behind a window can be freed.
-void check_pages(const Call& call, Name name, const Stream& stream, const KeySpan& span, const TokenSpan& queries) {
+void check_pages(const Argument& given, const Stream& stream, const KeySpan& span, const TokenSpan& queries) {
   const int page_size = stream.keys.page_size;
   const auto exists = [&](int entry) {
     return Range{0, stream.keys.pages}.contains(stream.table.integer(span.request, span.kv_head, entry));
   };
   const auto check = [&](int entry) {
     if (exists(entry)) return;
-    call.fail(name, "names page ", stream.table.integer(span.request, span.kv_head, entry), " in column ", entry,
-              " for request ", span.request, ", but the cache has ", stream.keys.pages, " pages");
+    given.fail("names page ", stream.table.integer(span.request, span.kv_head, entry), " in column ", entry,
+               " for request ", span.request, ", but the cache has ", stream.keys.pages, " pages");
   };
   Range checked;  // columns; neighbouring queries select nearly the same ones
   for (int i = 0; i < queries.used; ++i) {
@@ -148,19 +146,21 @@ void check_pages(const Call& call, Name name, const Stream& stream, const KeySpa
 
 }  // namespace
 
-TokenAxes::TokenAxes(Call& call, const Shape& shape, const Tensor& cu_seqlens_q, const Tensor& q_lens) : shape_(shape) {
-  const Argument offsets = call.input("cu_seqlens_q", cu_seqlens_q);
+TokenAxes::TokenAxes(const Argument& rows, int count, const Argument& offsets, const Argument& lens)
+    : rows_(rows), offsets_(offsets), lens_(lens) {
+  for (int axis = 0; axis < count; ++axis) shape_ = shape_ + Shape{rows.tensor().size(axis)};
+  const Shape& shape = shape_;
   offsets.integers().shape({kAny}, "[requests + 1]");
   if (offsets && shape.rank() == 2) offsets.fail("is for packed queries, but these have a batch axis");
   const int64_t total = shape.rank() == 2 ? shape[0] * shape[1] : shape[0];
   if (max_of(total, max_of(shape[0], shape[shape.rank() - 1])) > kMaxLength) {
-    call.fail("q", "has ", shape, " tokens, but the limit is ", kMaxLength);
+    rows.fail("has ", shape, " tokens, but the limit is ", kMaxLength);
   }
   tokens_.offsets = offsets.view();
   tokens_.requests =
       offsets ? offsets.count(0, total > 0 ? 2 : 1, kMaxLength, "entries") - 1 : static_cast<int>(shape[0]);
   tokens_.extent = offsets || shape.rank() == 2 ? static_cast<int>(shape[shape.rank() - 1]) : 1;
-  tokens_.lens = call.input("q_lens", q_lens).integers().shape({tokens_.requests}, "[requests]").view();
+  tokens_.lens = lens.integers().shape({tokens_.requests}, "[requests]").view();
 }
 
 View TokenAxes::view(const Argument& tensor, bool skip_head) const {
@@ -170,55 +170,54 @@ View TokenAxes::view(const Argument& tensor, bool skip_head) const {
   return tensor.view(axes);
 }
 
-TokenAxes lower_token_axes(Call& call, const Argument& q, const Tensor& cu_seqlens_q, const Tensor& q_lens) {
-  q.required().rank(3, 4, "[tokens, heads, channels] or [requests, tokens, heads, channels]");
-  const Tensor& tensor = q.tensor();
-  return {call, tensor.rank == 3 ? Shape{tensor.shape[0]} : Shape{tensor.shape[0], tensor.shape[1]}, cu_seqlens_q,
-          q_lens};
+TokenAxes lower_token_axes(const Argument& q, const Argument& cu_seqlens_q, const Argument& q_lens) {
+  q.rank(3, 4, "[tokens, heads, channels] or [requests, tokens, heads, channels]");
+  return {q, q.tensor().rank - 2, cu_seqlens_q, q_lens};
 }
 
-int per_head_tables(const Call& call, const StreamNames& names, const Tensor& page_table) {
+int per_head_tables(const Call& call, const Tensor& page_table) {
   if (page_table.rank != 3) return 0;
-  return Argument(call, names.fields / "page_table", page_table).count(1, 1, kMaxLength, "KV heads");
+  return call[page_table].count(1, 1, kMaxLength, "KV heads");
 }
 
-Stream lower_stream(Call& call, const StreamNames& names, const KeyStream& stream, const TokenAxes& axes) {
+Stream lower_stream(const Call& call, const Cache& cache, const KeyStream& given, const TokenAxes& axes) {
   Stream lowered;
-  lower_addressing(call, names, stream, axes.tokens().requests, lowered);
-  lower_window(call, names.fields, stream, axes, lowered);
-  lower_indices(call, names.fields, stream, axes, lowered);
+  lower_addressing(call, cache, given, axes, lowered);
+  lower_window(call, given, axes, lowered);
+  lower_indices(call, given, axes, lowered);
   return lowered;
 }
 
-Tokens check_token_values(Call& call, Tokens tokens) {
+Tokens check_token_values(Call& call, const TokenAxes& axes) {
+  Tokens tokens = axes.tokens();
   for (View* view : {&tokens.offsets, &tokens.lens}) *view = call.on_host(*view);
-  check_offsets(call, "cu_seqlens_q", tokens.offsets, tokens.requests, tokens.extent);
+  check_offsets(axes.offsets_, tokens.offsets, tokens.requests, tokens.extent);
   for (int request = 0; tokens.lens && request < tokens.requests; ++request) {
     const int64_t length = tokens.lens.integer(request);
     if (const int used = tokens.span(request).used; length != used) {
-      call.fail("q_lens", "is ", length, " for request ", request,
-                length < 0 ? ", expected at least " : ", expected at most ", used);
+      axes.lens_.fail("is ", length, " for request ", request,
+                      length < 0 ? ", expected at least " : ", expected at most ", used);
     }
   }
   return tokens;
 }
 
-Stream check_stream_values(Call& call, const StreamNames& names, Stream stream, const Tokens& host_tokens,
-                           int kv_heads) {
+Stream check_stream_values(Call& call, const KeyStream& given, Stream stream, const Tokens& host_tokens, int kv_heads) {
   if (stream.addressing == Addressing::kPhysical) return stream;
   for (View* view : {&stream.table, &stream.offsets, &stream.lens, &stream.starts, &stream.residual, &stream.positions,
                      &stream.indices, &stream.index_lens}) {
     *view = call.on_host(*view);
   }
-  check_offsets(call, names.fields / "cu_seqlens_kv", stream.offsets, host_tokens.requests, stream.capacity);
+  check_offsets(call[given.cu_seqlens_kv], stream.offsets, host_tokens.requests, stream.capacity);
+  if (!stream.table && !stream.lens && !stream.residual && !stream.positions && stream.ratio == 1) return stream;
   const bool reads_pages = stream.table && call.context().stage == Stage::kRun;
   const int distinct_heads = stream.table.stride[1] != 0 || stream.lens.stride[1] != 0 ? kv_heads : 1;
   for (int request = 0; request < host_tokens.requests; ++request) {
-    check_positions(call, names.fields / "q_positions", stream.positions, request, host_tokens.span(request));
+    check_positions(call[given.q_positions], stream.positions, request, host_tokens.span(request));
     for (int kv_head = 0; kv_head < distinct_heads; ++kv_head) {
       const KeySpan span = stream.span(request, kv_head);
-      check_lengths(call, names, stream, span);
-      if (reads_pages) check_pages(call, names.fields / "page_table", stream, span, host_tokens.span(request));
+      check_lengths(call, given, stream, span);
+      if (reads_pages) check_pages(call[given.page_table], stream, span, host_tokens.span(request));
     }
   }
   return stream;

@@ -38,31 +38,31 @@ RowRuns find_runs(const Tensor& from, const Tensor& to, int axes) {
   return runs;
 }
 
-void check_lengths(Call& call, const PaddingProblem& problem, const char* packed_name) {
+void check_lengths(Call& call, const PaddingProblem& problem, const Argument& given, const Argument& packed) {
   const View lens = call.on_host(problem.lens);
   int64_t total = 0;
   for (int sequence = 0; sequence < problem.sequences; ++sequence) {
     const int64_t length = lens.integer(sequence);
     if (length < 0 || length > problem.max_length) {
-      call.fail("lens", "has ", length, " at index ", sequence, ", expected 0 to ", problem.max_length);
+      given.fail("has ", length, " at index ", sequence, ", expected 0 to ", problem.max_length);
     }
     total += length;
   }
   if (total > problem.packed_rows) {
-    call.fail("lens", "adds up to ", total, ", but ", packed_name, " has ", problem.packed_rows, " rows");
+    given.fail("adds up to ", total, ", but ", packed, " has ", problem.packed_rows, " rows");
   }
 }
 
 PaddingProblem lower_padding(Call& call, Kind kind, const Tensor& source, const Tensor& lens, const Tensor& out) {
   const bool packing = kind == Kind::kUnpad;
-  const Argument from = call.input(packing ? "padded" : "packed", source);
-  const Argument lengths = call.input("lens", lens);
-  const Argument to = call.output("out", out);
+  const Argument from = call[source];
+  const Argument lengths = call[lens];
+  const Argument to = call[out];
   const int leading = packing ? 2 : 1;
-  from.required().rank(leading, Tensor::kMaxRank - (kind == Kind::kRepad ? 1 : 0),
-                       packing ? "[sequences, places, ...]" : "[tokens, ...]");
-  lengths.required().integers().shape({packing ? source.size(0) : kAny}, "[sequences]");
-  to.required().type({source.dtype});
+  from.rank(leading, Tensor::kMaxRank - (kind == Kind::kRepad ? 1 : 0),
+            packing ? "[sequences, places, ...]" : "[tokens, ...]");
+  lengths.integers().shape({packing ? source.size(0) : kAny}, "[sequences]");
+  to.type({source.dtype});
 
   PaddingProblem problem{.kind = kind, .sequences = lengths.count(0, 0, kMaxCount, "sequences")};
   const Shape row = row_shape(source, leading);
@@ -81,25 +81,23 @@ PaddingProblem lower_padding(Call& call, Kind kind, const Tensor& source, const 
   problem.source = from.view();
   problem.out = to.view();
   problem.runs = find_runs(source, out, row.rank());
-  if (call.checks_values()) check_lengths(call, problem, packing ? "out" : "packed");
+  if (call.checks_values()) check_lengths(call, problem, lengths, packing ? to : from);
   return problem;
 }
 
-LaPreprocessProblem::Part lower_part(Call& call, Name name, const Tensor& source, Name out_name, const Tensor& out) {
+LaPreprocessProblem::Part lower_part(const Argument& from, const Argument& to) {
   constexpr int kMaxWidth = 1 << 15;
-  const Argument from = call.input(name, source);
-  from.required().type({DType::kFloat16, DType::kBFloat16}).rank(4, 4, "[batch, tokens, heads, channels]");
+  from.type({DType::kFloat16, DType::kBFloat16}).rank(4, 4, "[batch, tokens, heads, channels]");
   LaPreprocessProblem::Part part{.source = from.view(),
                                  .batch = from.count(0, 0, kMaxCount, "batch entries"),
                                  .tokens = from.count(1, 0, 1 << 30, "tokens"),
                                  .heads = from.count(2, 0, kMaxWidth, "heads"),
                                  .width = from.count(3, 0, kMaxWidth, "channels")};
-  const Argument to = call.output(out_name, out);
-  to.required().type({DType::kFloat16});
+  to.type({DType::kFloat16});
   to.shape({part.batch, part.heads, kAny, part.width}, "[batch, heads, padded tokens, channels]");
   part.padded_tokens = to.count(2, part.tokens, 1 << 30, "padded tokens");
   part.out = to.view({0, 2, 1, 3});
-  if (out.elements() == 0) part.batch = 0;
+  if (to.tensor().elements() == 0) part.batch = 0;
   return part;
 }
 
@@ -107,11 +105,11 @@ LaPreprocessProblem::Part lower_part(Call& call, Name name, const Tensor& source
 
 CallInfo unpad(const Tensor& padded, const Tensor& lens, const Tensor& out, const UnpadOptions& options,
                const Context& context) {
-  Call call("unpad", context);
+  Call call(signatures::kUnpad, padded, lens, out, options, context);
   PaddingProblem problem = lower_padding(call, Kind::kUnpad, padded, lens, out);
-  const Argument starts = call.output("cu_seqlens", options.cu_seqlens);
+  const Argument starts = call[options.cu_seqlens];
   problem.cu_seqlens = starts.type({DType::kInt32}).shape({problem.sequences + int64_t{1}}, "[sequences + 1]").view();
-  const Argument offsets = call.output("padding_offsets", options.padding_offsets);
+  const Argument offsets = call[options.padding_offsets];
   problem.padding_offsets = offsets.type({DType::kInt32}).shape({problem.packed_rows}, "[tokens]").view();
   if (offsets && int64_t{problem.sequences} * problem.max_length > kMaxCount) {
     offsets.fail("is int32, which cannot count the places of a batch of shape ", Shape(padded));
@@ -120,22 +118,22 @@ CallInfo unpad(const Tensor& padded, const Tensor& lens, const Tensor& out, cons
 }
 
 CallInfo repad(const Tensor& packed, const Tensor& lens, const Tensor& out, const Context& context) {
-  Call call("repad", context);
+  Call call(signatures::kRepad, packed, lens, out, context);
   return call.run(lower_padding(call, Kind::kRepad, packed, lens, out));
 }
 
 CallInfo last_tokens(const Tensor& packed, const Tensor& lens, const Tensor& out, const Context& context) {
-  Call call("last_tokens", context);
+  Call call(signatures::kLastTokens, packed, lens, out, context);
   return call.run(lower_padding(call, Kind::kLastTokens, packed, lens, out));
 }
 
 CallInfo la_preprocess(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out_q, const Tensor& out_k,
                        const Tensor& out_v, const Context& context) {
-  Call call("la_preprocess", context);
-  const LaPreprocessProblem problem{{lower_part(call, "q", q, "out_q", out_q), lower_part(call, "k", k, "out_k", out_k),
-                                     lower_part(call, "v", v, "out_v", out_v)}};
-  Argument(call, "k", k).type({q.dtype});
-  Argument(call, "v", v).type({q.dtype});
+  const Call call(signatures::kLaPreprocess, q, k, v, out_q, out_k, out_v, context);
+  const LaPreprocessProblem problem{
+      {lower_part(call[q], call[out_q]), lower_part(call[k], call[out_k]), lower_part(call[v], call[out_v])}};
+  call[k].type({q.dtype});
+  call[v].type({q.dtype});
   return call.run(problem);
 }
 

@@ -11,6 +11,7 @@ FetchContent_MakeAvailable(googletest)
 file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(attnkit_tests ${test_sources})
 target_link_libraries(attnkit_tests PRIVATE attnkit_trials GTest::gtest_main)
+target_include_directories(attnkit_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(attnkit_tests PRIVATE -O1 -Wall -Wextra -Wno-missing-field-initializers)
 
 add_test(NAME library COMMAND attnkit_tests --gtest_brief=1)

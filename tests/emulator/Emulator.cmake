@@ -5,7 +5,7 @@ set(emulator_dir ${CMAKE_CURRENT_LIST_DIR})
 # For every target that holds emulated code.
 add_library(attnkit_emulated INTERFACE)
 target_include_directories(attnkit_emulated INTERFACE ${emulator_dir})  # before src/, for cuda/ptx.cuh
-target_compile_definitions(attnkit_emulated INTERFACE ATTNKIT_WITH_HOPPER=1)
+target_compile_definitions(attnkit_emulated INTERFACE ATTNKIT_WITH_HOPPER=1 ATTNKIT_CUDA_ARCHITECTURES="90a-real")
 target_compile_options(attnkit_emulated INTERFACE
   -fno-strict-aliasing -fwrapv -ffp-contract=off -fdata-sections -Wno-unknown-pragmas -Wno-maybe-uninitialized)
 if(ATTNKIT_EMULATOR_ASAN)
@@ -20,7 +20,6 @@ function(attnkit_emulate_sources)
 endfunction()
 
 file(GLOB emulator_sources CONFIGURE_DEPENDS ${emulator_dir}/*.cpp)
-list(REMOVE_ITEM emulator_sources ${emulator_dir}/binding.cpp)
 attnkit_emulate_sources(${cuda_sources} ${hopper_sources})
 add_library(attnkit_emulator OBJECT ${emulator_sources} ${cuda_sources} ${hopper_sources})
 set_target_properties(attnkit_emulator PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
@@ -30,9 +29,8 @@ target_link_options(attnkit INTERFACE LINKER:-T,${emulator_dir}/shared_memory.ld
 
 # The extension is defined later.
 function(attnkit_add_emulator_binding)
-  target_sources(_native PRIVATE ${emulator_dir}/binding.cpp)
-  set_source_files_properties(${emulator_dir}/binding.cpp python/binding/dlpack.cpp PROPERTIES
-    INCLUDE_DIRECTORIES "${emulator_dir};${PROJECT_SOURCE_DIR}/python/binding" COMPILE_DEFINITIONS ATTNKIT_EMULATOR)
+  set_source_files_properties(python/binding/module.cpp python/binding/dlpack.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${emulator_dir} COMPILE_DEFINITIONS ATTNKIT_EMULATOR)
 endfunction()
 if(ATTNKIT_PYTHON)
   cmake_language(DEFER CALL attnkit_add_emulator_binding)

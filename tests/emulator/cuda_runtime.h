@@ -32,7 +32,11 @@ enum cudaError_t {
   cudaErrorLaunchOutOfResources,
   cudaErrorLaunchFailure,
   cudaErrorStreamCaptureUnsupported,
+  cudaErrorSymbolNotFound,
+  cudaErrorDevicesUnavailable,
+  cudaErrorDeviceUninitialized,
 };
+constexpr int cudaEnableDefault = 0;
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
@@ -67,8 +71,7 @@ struct cudaLaunchConfig_t {
 
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
-cudaError_t cudaGetDevice(int* device);
-cudaError_t cudaSetDevice(int device);
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, int flags);
 cudaError_t cudaGetLastError();
 const char* cudaGetErrorString(cudaError_t status);
 cudaError_t cudaMallocAsync(void** memory, size_t bytes, cudaStream_t stream);

@@ -26,8 +26,11 @@ std::map<void*, std::shared_ptr<void>> allocations;
 std::vector<Work> graph;
 bool capturing = false;
 thread_local std::string launch_failure;
+// Unlike CUDA's runtime, this one binds no context by itself, as its driver would not.
+thread_local int contexts_pushed = 0;
 
 cudaError_t submit(Work work) {
+  if (contexts_pushed != 1) return cudaErrorDeviceUninitialized;
   const std::scoped_lock lock(mutex);
   if (!capturing) return work();
   graph.push_back(std::move(work));
@@ -86,15 +89,22 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {"emulator", 9, 0, emulator::kMultiprocessors, emulator::kMaxSharedBytes};
-  return cudaSetDevice(device);
+  return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
-cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, int /*flags*/) {
+  using emulator::contexts_pushed;
+  const std::map<std::string_view, void*> functions{
+      {"cuDeviceGet", reinterpret_cast<void*>(+[](int* device, int ordinal) { return *device = ordinal; })},
+      {"cuCtxGetDevice", reinterpret_cast<void*>(+[](int* device) { return *device = contexts_pushed > 0 ? 0 : 1; })},
+      {"cuDevicePrimaryCtxRetain",
+       reinterpret_cast<void*>(+[](void** context, int device) { return *context = &emulator::mutex, device; })},
+      {"cuCtxPushCurrent", reinterpret_cast<void*>(+[](void*) { return ++contexts_pushed, 0; })},
+      {"cuCtxPopCurrent", reinterpret_cast<void*>(+[](void**) { return --contexts_pushed, 0; })}};
+  if (!functions.contains(name)) return cudaErrorSymbolNotFound;
+  *function = functions.at(name);
   return cudaSuccess;
 }
-
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
 
 // Every error is returned by the call that causes it.
 cudaError_t cudaGetLastError() { return cudaSuccess; }
@@ -107,7 +117,10 @@ const char* cudaGetErrorString(cudaError_t status) {
                                        "invalid device ordinal",
                                        "too many resources requested for launch",
                                        nullptr,
-                                       "operation not permitted when stream is capturing"};
+                                       "operation not permitted when stream is capturing",
+                                       "named symbol not found",
+                                       "device is busy or unavailable",
+                                       "invalid device context"};
   return status == cudaErrorLaunchFailure ? emulator::launch_failure.c_str() : kMessages[status];
 }
 

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <string>
 
+#include "cuda/driver.h"
 #include "cuda/ptx.cuh"
 
 namespace {
@@ -96,6 +97,9 @@ int main() {
     printf("%s: expected \"%s\", got \"%s\"\n", site.text().c_str(), wanted, message);
     ++failures;
   };
+  expect(reads_its_copy<0>, "invalid device context");
+  attnkit::cuda::ContextScope context;
+  context.enter(0);
   expect(reads_another_warps_value<int, true>, "no error");
   expect(reads_another_warps_value<int, false>, "trap");
   expect(reads_another_lanes_value<true>, "no error");

@@ -100,6 +100,7 @@ class Scorer {
         scratch_(scratch),
         channels_(round_up(problem.width, kIndexChannelBlock)),
         steps_(kPairs ? channels_ / 2 : channels_),
+        real_heads_(problem.heads),
         heads_(round_up(problem.heads, kNarrow * kLanes)),
         adjacent_(part_.contiguous() && part_.width == channels_),
         in_place_(adjacent_ && part_.codes.dtype == (kPairs ? DType::kBFloat16 : DType::kFloat32)) {
@@ -225,12 +226,14 @@ class Scorer {
       }
     } while ((first += kStepsPerPrefetch) < steps_);
     const float* weights = scratch_.weights + head;
+    const Ints real = real_heads_ - head - lane_indices();  // a padding head's zeros make NaN of an infinite channel
     ATTNKIT_UNROLL
     for (int key = 0; key < kBlockKeys; ++key) {
       Floats sum = sums[key];
       ATTNKIT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        sum = multiply_add(max(pinned(dots[key][v]), Floats{}), load(weights + v * kLanes), sum);
+        const Floats rectified = real > v * kLanes ? max(pinned(dots[key][v]), Floats{}) : Floats{};
+        sum = multiply_add(rectified, load(weights + v * kLanes), sum);
       }
       sums[key] = sum;
     }
@@ -240,6 +243,7 @@ class Scorer {
   IndexScratch scratch_;
   int channels_;
   int steps_;
+  int real_heads_;
   int heads_;
   bool adjacent_;  // whether a key can be loaded in whole vectors
   bool in_place_;

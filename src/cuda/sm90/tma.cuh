@@ -17,17 +17,9 @@ using TileMap = CUtensorMap;
 // For tiles of `tile_rows` rows of a matrix with adjacent columns, whose address and strides are positive multiples of
 // 16. What lies outside the matrix reads as zeros.
 inline TileMap map_tiles(const Gpu& gpu, const Matrix& matrix, int tile_rows) {
-  // Asked of the runtime, so that the library does not link to the driver.
-  static const auto kEncode = [&] {
-    void* entry = nullptr;
-#if CUDART_VERSION >= 12050
-    gpu.check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault));
-#else
-    gpu.check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &entry, cudaEnableDefault));
-#endif
-    if (!entry) gpu.check(cudaErrorSymbolNotFound);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(entry);
-  }();
+  static const auto kEncode =
+      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
+  if (!kEncode) gpu.check(cudaErrorSymbolNotFound);
   const auto wide = [](int64_t x) { return static_cast<cuuint64_t>(x); };
   const cuuint64_t extents[] = {wide(matrix.columns * matrix.column.inner), wide(matrix.rows), wide(matrix.heads)};
   const cuuint64_t strides[] = {wide(matrix.row.inner), wide(matrix.heads > 1 ? matrix.head_stride : matrix.row.inner)};

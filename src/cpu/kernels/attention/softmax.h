@@ -198,7 +198,8 @@ class Softmax {
       });
     }
     if (const float cap = problem_.softcap; cap > 0) {
-      transform(tile, slice, tile.count, scores, [&](Floats x, int, int, Ints) { return cap * tanh(x / cap); });
+      transform(tile, slice, tile.count, scores,
+                [&](Floats x, int, int, Ints) { return abs(x) > cap * kUncapped ? cap * tanh(x / cap) : x; });
     }
     if (problem_.alibi_slopes) {
       transform(tile, slice, tile.count, scores, [&](Floats x, int column, int, Ints key) {
