@@ -77,8 +77,9 @@ def _parse(name: str, text: str, like: Any) -> Any:
     if len(numbers) > 1 and name != "keys":
         raise UsageError(f"{name} is {text}, expected one number")
     least = 0 if name in _MAY_BE_ZERO else 1
-    if not least <= min(numbers) <= max(numbers) < 2**30:
-        raise UsageError(f"{name} is {text}, expected {least} or more, and below 2^30")
+    bits = 20 if name in ("requests", "sequences") else 30  # the host makes lists that long before any array
+    if not least <= min(numbers) <= max(numbers) < 2**bits:
+        raise UsageError(f"{name} is {text}, expected {least} or more, and below 2^{bits}")
     return numbers if len(numbers) > 1 else numbers[0]
 
 
