@@ -1,10 +1,11 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS src/cpu/*/*.cpp)
+file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/*/*kernel.cpp)
+list(REMOVE_ITEM cpu_sources ${cpu_kernel_sources})
 target_sources(attnkit PRIVATE ${cpu_sources})
 target_link_libraries(attnkit PRIVATE OpenMP::OpenMP_CXX)
 
-# Every file in src/cpu/kernels is compiled once for each kernel set. src/cpu/dispatch.h lists the same sets.
-file(GLOB cpu_kernel_sources CONFIGURE_DEPENDS src/cpu/kernels/*.cpp)
+# Every *kernel.cpp is compiled once for each kernel set. src/cpu/runtime/dispatch.h lists the same sets.
 function(attnkit_add_kernel_set name enumerator)
   set(target attnkit_${name})
   add_library(${target} OBJECT ${cpu_kernel_sources})

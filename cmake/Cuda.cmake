@@ -1,5 +1,5 @@
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cu src/cuda/*.cpp)
-file(GLOB hopper_sources src/cuda/sm90/*.cu)
+file(GLOB hopper_sources src/cuda/*/sm90_*.cu)
 list(REMOVE_ITEM cuda_sources ${hopper_sources})
 
 if(ATTNKIT_CUDA AND NOT ATTNKIT_CUDA STREQUAL "EMULATOR" AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
@@ -77,7 +77,7 @@ target_sources(attnkit PRIVATE ${cuda_sources})
 target_compile_options(attnkit PRIVATE ${nvcc_options})
 target_compile_definitions(attnkit PRIVATE ATTNKIT_WITH_HOPPER=$<IN_LIST:90a-real,${CMAKE_CUDA_ARCHITECTURES}>)
 list(JOIN CMAKE_CUDA_ARCHITECTURES "," architectures)
-set_property(SOURCE src/cuda/gpu.cpp APPEND PROPERTY COMPILE_DEFINITIONS ATTNKIT_CUDA_ARCHITECTURES="${architectures}")
+set_property(SOURCE src/cuda/runtime/gpu.cpp APPEND PROPERTY COMPILE_DEFINITIONS ATTNKIT_CUDA_ARCHITECTURES="${architectures}")
 target_link_libraries(attnkit PRIVATE CUDA::cudart_static)
 
 if(hopper_sources AND "90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)

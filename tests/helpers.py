@@ -3,6 +3,10 @@
 import contextlib
 import dataclasses
 import itertools
+import os
+import socket
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -116,3 +120,14 @@ def refused(argument, match=None, *, untouched=()):
     assert caught.value.argument == argument, str(caught.value)
     for tensor, old in zip(untouched, before, strict=True):
         assert torch.equal(bits(tensor), old), f"{caught.value}, but it had already written"
+
+
+def torchrun(ranks, *command):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([*launcher, *address, *command], env=os.environ | loopback, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-3000:]
+    return done.stdout

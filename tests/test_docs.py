@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import torchrun
 from pretrained import NAMES, pretrained_folder
-from test_distributed import torchrun
 
 import attnkit
 

@@ -20,6 +20,9 @@ enum class Format : uint8_t {
   kFp8Indexer,  ///< [N, P, 1, 132]: 128 channels of indexer key, as DeepGEMM stores them
 };
 
+/// The last extent of a packed cache whose rows have so many channels. Throws ArgumentError if the format has no such.
+int64_t row_bytes(Format format, int64_t channels);
+
 /// Keys or values, with what it takes to decode them. A bare Tensor converts to a plain BSND cache.
 ///
 /// An int8 or float8 element stands for (element + offset) * scale. The rank of `scale` says what shares one:

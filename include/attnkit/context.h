@@ -60,6 +60,8 @@ struct CallInfo {
   std::string_view kernel;  ///< "<kernel set>/<kernel>", in static storage
   size_t workspace_bytes = 0;
   int64_t plan_size = 0;  ///< int32 elements; 0 for operators that take no plan
+  std::string_view
+      declined{};  ///< why a faster kernel or path did not take the call, if one did not; in static storage
 };
 
 struct DeviceInfo {

@@ -18,7 +18,8 @@ _DLPACK_VERSION = (1, 1)  # the first with float8
 _DLPACK_DEFAULT_STREAM = 1  # CUDA's own 0 is forbidden
 # These hand out immutable arrays in capsules that have no flag to say so.
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")
-_PACKED_WIDTHS = {Format.FP8_V32: 576, Format.FP8_V4: 512, Format.FP8_INDEXER: 128}
+FORMAT_BLOCKS = dict(zip(list(Format)[1:], _native.format_blocks, strict=True))
+"""The channels and the bytes of each packed format's smallest row."""
 # NumPy cannot export these, so they travel as integers of the same size.
 _NUMPY_EXTENSION_TYPES = {np.dtype(name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 
@@ -182,8 +183,9 @@ def cache_width(cache: Cache | Array) -> int:
     """The channels of a decoded row."""
     if not isinstance(cache, Cache):
         return (getattr(cache, "shape", None) or shape_of(cache) or (0,))[-1]
-    if cache.format in _PACKED_WIDTHS:
-        return _PACKED_WIDTHS[cache.format]
+    if cache.format in FORMAT_BLOCKS:
+        channels, size = FORMAT_BLOCKS[cache.format]
+        return max(last_extent(cache.data) // size, 1) * channels
     # Under Python 3.11, torch.compile cannot trace a := in a comprehension.
     shapes = [shape for shape in (shape_of(cache.data), shape_of(cache.rope)) if len(shape) > 1]
     return sum(shape[-1] * (shape[-3] if cache.layout is Layout.NZ and len(shape) > 2 else 1) for shape in shapes)

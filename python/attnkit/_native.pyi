@@ -6,6 +6,9 @@ bench: Any
 operators: Any
 # Each operator's arguments, from src/ops/signatures.h.
 tables: dict[str, list[tuple[str, str, int, Any]]]
+# The channels and the bytes of each packed format's smallest row.
+format_blocks: tuple[tuple[int, int], ...]
 
+def row_bytes(format: int, channels: int) -> int: ...
 def devices() -> list[tuple[str, str, list[str]]]: ...
 def layout_of(array: Any) -> tuple[tuple[int, ...], str]: ...

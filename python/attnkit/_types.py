@@ -6,6 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from typing import Any, TypeAlias
 
+from . import _native
+
 Array: TypeAlias = Any
 """A torch tensor, a NumPy array (bfloat16 and float8 through ml_dtypes), or anything else that speaks DLPack."""
 
@@ -68,6 +70,10 @@ class Format(Enum):
     """[N, P, 1, 584] bytes: DeepSeek-V4's 512 channels, as FlashMLA stores them."""
     FP8_INDEXER = 3
     """[N, P, 1, 132] bytes: 128 channels of indexer key, as DeepGEMM stores them."""
+
+    def row_bytes(self, channels: int) -> int:
+        """The last extent of a cache in this packed format, whose rows have so many channels."""
+        return _native.row_bytes(self.value, channels)
 
 
 class MaskRows(Enum):
@@ -178,6 +184,8 @@ class CallInfo:
     kernel: str
     workspace_bytes: int
     plan_size: int
+    declined: str = ""
+    """Why a faster kernel or path did not take the call, if one did not."""
 
 
 @dataclass(frozen=True)

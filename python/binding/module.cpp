@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bench/bench.h"
+#include "core/packed_formats.h"
 #include "invocation.h"
 #include "ops/signatures.h"
 
@@ -54,7 +55,7 @@ void bind(const Signature<Types...>& signature, nb::module_& operators, const nb
         invoke(signature.name, fields_of(values), context, given, from_torch ? Caller::kTorch : Caller::kUser,
                [&] { return std::apply(signature.function, values); });
     if (!info || context.stage != Stage::kDescribe) return nb::object(nb::bool_(info.has_value()));
-    return nb::object(nb::make_tuple(info->kernel, info->workspace_bytes, info->plan_size));
+    return nb::object(nb::make_tuple(info->kernel, info->workspace_bytes, info->plan_size, info->declined));
   });
 }
 
@@ -63,6 +64,12 @@ void bind(const Signature<Types...>& signature, nb::module_& operators, const nb
 NB_MODULE(_native, module) {
   nb::register_exception_translator(translate);
   module.def("devices", list_devices);
+  module.def("row_bytes", [](uint8_t format, int64_t channels) { return row_bytes(Format{format}, channels); });
+  nb::list blocks;
+  for (const PackedFormat& format : kPackedFormats) {
+    blocks.append(nb::make_tuple(format.block_channels(), format.block_bytes()));
+  }
+  module.attr("format_blocks") = nb::tuple(blocks);
   module.def("layout_of", layout_of);
   bind_bench(module.def_submodule("bench"));
   nb::module_ operators = module.def_submodule("operators");

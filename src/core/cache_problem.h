@@ -27,8 +27,8 @@ struct SlotList {
   int heads = 0;
 };
 
-// A channel whose type is that of its part's codes is copied bit for bit. Any other is a float, stored by
-// RowPart::store. A part that picks its own scales gets only floats.
+// A channel whose type is that of its part's codes is copied bit for bit. Any other is a float. A part that picks its
+// own scales gets only floats.
 struct CacheWriteProblem : SlotList {
   struct Target {
     PlainRows rows;

@@ -18,6 +18,10 @@ constexpr float kInfinity = __builtin_huge_valf();
 constexpr float kLog2E = 1.44269504088896341F;
 constexpr float kLn2 = 0.693147180559945309F;
 constexpr float kFloat8Max = 448;
+constexpr float kFloat8Least = 0x1p-9F;
+constexpr float kFloat4Max = 6;
+constexpr uint32_t kInfinityBits = 0x7F800000;
+constexpr uint32_t kNanBits = 0x7FC00000;
 
 template <class T>
 ATTNKIT_INLINE constexpr T min_of(T a, T b) {
@@ -98,7 +102,7 @@ ATTNKIT_INLINE uint16_t to_float16(float x) {
 
 ATTNKIT_INLINE float from_float8(uint8_t bits) {
   const uint32_t rest = bits & 0x7F;
-  const float x = rest == 0x7F ? bits_as<float>(0x7FC00000) : widen_magnitude<3, 7>(rest);
+  const float x = rest == 0x7F ? bits_as<float>(kNanBits) : widen_magnitude<3, 7>(rest);
   return bits & 0x80 ? -x : x;
 }
 
@@ -107,6 +111,17 @@ ATTNKIT_INLINE uint8_t to_float8(float x) {
   const uint32_t sign = bits_as<uint32_t>(x) >> 24 & 0x80;
   if (x != x) return 0x7F;
   return static_cast<uint8_t>(sign | narrow_magnitude<3, 7>(min_of(fabsf(x), kFloat8Max)));
+}
+
+// E2M1, which has neither infinities nor NaN.
+ATTNKIT_INLINE float from_float4(uint32_t bits) {
+  const float x = widen_magnitude<1, 1>(bits & 7);
+  return bits & 8 ? -x : x;
+}
+
+// Saturates, and NaN gives 0.
+ATTNKIT_INLINE uint32_t to_float4(float x) {
+  return x != x ? 0 : (bits_as<uint32_t>(x) >> 28 & 8) | narrow_magnitude<1, 1>(min_of(fabsf(x), kFloat4Max));
 }
 
 // Saturates, and NaN gives 0.

@@ -3,6 +3,8 @@
 #include <bit>
 #include <limits>
 
+#include "core/packed_formats.h"
+
 namespace attnkit {
 namespace {
 
@@ -85,61 +87,77 @@ void lower_scales(const Call& call, const Cache& cache, int heads, CacheRows& ro
   part.scales.dtype = DType::kFloat32;
 }
 
-// A packed page holds float8 codes, bfloat16 rotary channels and scales, each at a fixed stride per row.
-struct PackedFormat {
-  int row_bytes;  // what the tensor declares, scales included
-  int codes;
-  int rope_channels;
-  int row_stride;
-  int group_shift;
-  DType scale_type;
-  int trailing_scale_stride;  // if not 0, the scales follow the page's last row and not each row's codes
-};
-
-constexpr PackedFormat packed_format(Format format) {
-  if (format == Format::kFp8V32) return {656, 512, 64, 656, 7, DType::kFloat32, 0};
-  if (format == Format::kFp8V4) return {584, 448, 64, 576, 6, DType::kUInt8, 8};
-  return {132, 128, 0, 128, kWholeRow, DType::kFloat32, 4};
-}
-
-void unpack(const Argument& data, const PackedFormat& format, CacheRows& rows) {
+// `rows` holds the tensor's bytes as if they were channels.
+void unpack(const Argument& data, Layout layout, const PackedFormat& format, CacheRows& rows) {
   data.type({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
-  RowPart& part = rows.main;
-  if (rows.heads != 1 || part.width != format.row_bytes) {
-    data.fail("has shape ", Shape(data.tensor()), ", expected [pages, page_size, 1, ", format.row_bytes, "]");
+  const int row_bytes = rows.main.width;
+  if (format.channels == 0) {
+    if (layout == Layout::kNZ) data.fail("is packed, so its layout must be BSND or BNSD");
+    if (row_bytes % format.block_bytes() != 0) {
+      data.fail("has rows of ", row_bytes, " bytes, expected ", format.block_bytes(), " for each ", format.group(),
+                " channels");
+    }
+  } else if (layout != Layout::kBSND) {
+    data.fail("is packed, so its layout must be BSND");
+  } else if (rows.heads != 1 || row_bytes != format.block_bytes()) {
+    data.fail("has shape ", Shape(data.tensor()), ", expected [pages, page_size, 1, ", format.block_bytes(), "]");
   }
-  const bool trailing = format.trailing_scale_stride != 0;
-  View codes = part.codes;
-  if (!part.contiguous() ||
-      (trailing && rows.slots() > 0 && rows.page_size > 1 && codes.stride[1] != format.row_bytes)) {
-    data.fail("is packed, so the bytes of each ", trailing ? "page" : "row", " must be contiguous");
+  const bool after_page = format.scale_place == ScalePlace::kAfterPage;
+  View codes = rows.main.codes;
+  if (!rows.main.contiguous() ||
+      (after_page && rows.slots() > 0 && rows.page_size > 1 && codes.stride[1] != row_bytes)) {
+    data.fail("is packed, so the bytes of each ", after_page ? "page" : "row", " must be contiguous");
   }
-  if (trailing) codes.stride[1] = format.row_stride;
-  if ((reinterpret_cast<intptr_t>(codes.data) | codes.stride[0] | codes.stride[1]) % 4 != 0) {
-    data.fail("is packed, so its address and strides must be multiples of 4 bytes");
-  }
-  codes.dtype = DType::kFloat8E4M3;
 
-  View scales = codes;
-  scales.dtype = format.scale_type;
-  scales.stride[3] = size_of(format.scale_type);
-  scales.data += trailing ? int64_t{format.row_stride} * rows.page_size : format.codes;
-  if (trailing) scales.stride[1] = format.trailing_scale_stride;
-  part = {.codes = codes,
-          .scales = scales,
-          .width = format.codes,
-          .element_size = 1,
-          .group_shift = format.group_shift,
-          .scaling = Scaling::kPowerOfTwo};
-  if (format.rope_channels == 0) return;
-
-  View rope = codes;
-  rope.dtype = DType::kBFloat16;
-  rope.data += format.row_stride - 2 * format.rope_channels;
-  rows.rope = {.codes = rope, .width = format.rope_channels, .element_size = 2};
+  const auto& [code_type, group_shift, scaling, nibbles, spreads_nan] = format.encoding;
+  const int width = row_bytes / format.block_bytes() * format.block_channels() - format.rope_channels;
+  const int scale_size = size_of(format.scale_type);
+  const int stride = after_page ? row_bytes - format.scale_bytes(width) : row_bytes;
+  if (after_page) codes.stride[1] = stride;
+  const int alignment = format.channels == 0 ? scale_size : 4;
+  if ((reinterpret_cast<intptr_t>(codes.data) | codes.stride[0] | codes.stride[1] | codes.stride[2]) % alignment != 0) {
+    data.fail("is packed, so its address and strides must be multiples of ", alignment, " bytes");
+  }
+  if (format.rope_channels != 0) {
+    rows.rope = {.codes = codes, .width = format.rope_channels, .element_size = size_of(DType::kBFloat16)};
+    rows.rope.codes.dtype = DType::kBFloat16;
+    rows.rope.codes.data += stride - rows.rope.bytes(format.rope_channels);
+  }
+  RowPart& part = rows.main = {.codes = codes,
+                               .scales = codes,
+                               .width = width,
+                               .element_size = 1,
+                               .group_shift = width == format.group() ? kWholeRow : group_shift,
+                               .scaling = scaling,
+                               .nibbles = nibbles,
+                               .spreads_nan = spreads_nan};
+  part.codes.dtype = code_type;
+  part.scales.dtype = format.scale_type;
+  part.scales.stride[3] = scale_size;
+  if (format.scale_place == ScalePlace::kBeforeGroup) {
+    part.codes.data += scale_size;
+    part.codes.stride[3] = part.scales.stride[3] = format.block_bytes();
+    part.strip_shift = part.group_shift = group_shift;
+  } else if (after_page) {
+    part.scales.data += int64_t{stride} * rows.page_size;
+    part.scales.stride[1] = format.scale_bytes(width);
+  } else {
+    part.scales.data += format.code_bytes(width);
+  }
 }
 
 }  // namespace
+
+int64_t row_bytes(Format format, int64_t channels) {
+  if (format == Format::kPlain || format > kLastFormat) refuse("row_bytes", {"format"}, "is not a packed format");
+  const PackedFormat& packed = packed_format(format);
+  const int block = packed.block_channels();
+  if (packed.channels != 0 ? channels != block : channels < 1 || channels > kMaxChannels || channels % block != 0) {
+    refuse("row_bytes", {"channels"}, "is ", channels, ", expected ", packed.channels != 0 ? "" : "a multiple of ",
+           block);
+  }
+  return channels / block * packed.block_bytes();
+}
 
 CacheRows lower_cache(const Call& call, const Cache& cache, const CacheUse& use) {
   const Argument data = call[cache.data];
@@ -149,9 +167,8 @@ CacheRows lower_cache(const Call& call, const Cache& cache, const CacheUse& use)
     data.fail("has ", rows.heads, " KV heads, expected 1 or ", use.heads);
   }
   if (cache.format != Format::kPlain) {
-    if (cache.layout != Layout::kBSND) data.fail("is packed, so its layout must be BSND");
     if (cache.scale || cache.offset || cache.rope) data.fail("is packed, so it takes no scale, offset or rope");
-    unpack(data, packed_format(cache.format), rows);
+    unpack(data, cache.layout, packed_format(cache.format), rows);
     return rows;
   }
   if (cache.data.dtype == DType::kUInt8) data.fail("has type uint8: name its packed format, or view it as float8");

@@ -1,5 +1,7 @@
 #include "ops/signatures.h"
 
+#include "core/packed_formats.h"
+
 namespace attnkit {
 namespace {
 
@@ -33,7 +35,7 @@ Fields fields_of(const Cache& cache) {
   return {"Cache",
           {{"data", &cache.data, kMain | kWritten},
            {"layout", choice(cache.layout, "Layout", Layout::kNZ)},
-           {"format", choice(cache.format, "Format", Format::kFp8Indexer)},
+           {"format", choice(cache.format, "Format", kLastFormat)},
            {"scale", &cache.scale, kScale | kWritten},
            {"offset", &cache.offset},
            {"rope", &cache.rope, kWritten}}};

@@ -1,4 +1,4 @@
-#include "cuda/architectures.h"
+#include "cuda/runtime/architectures.h"
 
 #include <gtest/gtest.h>
 

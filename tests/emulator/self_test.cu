@@ -3,8 +3,8 @@
 #include <cstring>
 #include <string>
 
-#include "cuda/driver.h"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/driver.h"
+#include "cuda/runtime/ptx.cuh"
 
 namespace {
 

@@ -1,4 +1,4 @@
-// The warp-wide matrix instructions. src/cuda/ptx.cuh describes their register layouts.
+// The warp-wide matrix instructions. src/cuda/runtime/ptx.cuh describes their register layouts.
 #pragma once
 
 #include "attnkit/tensor.h"

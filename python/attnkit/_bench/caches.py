@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import reference
+from .._arrays import FORMAT_BLOCKS
 from .._caches import merge_attention, read_cache, write_kv, write_mla
 from .._types import Array, Cache, Format
 from .case import Call, Case, Workload, row_error
@@ -13,12 +14,11 @@ from .device import Device, to_host
 from .pages import tolerance
 
 _PAGES, _PAGE_SIZE, _TOKENS = 5, 24, 70
-_PACKED = {Format.FP8_V32: (576, 656), Format.FP8_V4: (512, 584), Format.FP8_INDEXER: (128, 132)}
 
 
 def _round_trip(device: Device, element: str, format: Format = Format.PLAIN, scale: Any = None) -> Workload:
     """Rows are written and read back. The cache must equal the reference's in every byte, the unwritten ones too."""
-    heads, (width, stored) = (1, _PACKED[format]) if format in _PACKED else (3, (72, 72))
+    heads, (width, stored) = (1, FORMAT_BLOCKS[format]) if format in FORMAT_BLOCKS else (3, (72, 72))
     fields = {"data": device.empty((_PAGES, _PAGE_SIZE, heads, stored), element)}
     if scale == "token":
         fields["scale"] = device.empty((_PAGES, _PAGE_SIZE, heads), "float32")
@@ -74,6 +74,9 @@ def checks(device_type: str) -> list[Case]:
             for element in ("int8", "float8_e4m3fn")
             for scale in (0.037, "token")
         ),
-        *(Case(f"cache-{kind.name.lower()}", _round_trip, {"element": "uint8", "format": kind}) for kind in _PACKED),
+        *(
+            Case(f"cache-{kind.name.lower()}", _round_trip, {"element": "uint8", "format": kind})
+            for kind in FORMAT_BLOCKS
+        ),
         *(Case(f"merge-{dtype}", _merge, {"dtype": dtype}) for dtype in floats),
     ]

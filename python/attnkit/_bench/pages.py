@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import reference
-from .._caches import read_cache, write_mla
+from .._caches import read_cache, write_kv
 from .._types import Array, Cache, Format, Layout
 from ..reference._caches import Rows
 from .device import Device, to_torch
 
 _DISTINCT_ROWS = 127 * 64  # a prime number of pages of 64, so that no overflow of an offset lands on a twin
-_PACKED = {"fp8_v32": (Format.FP8_V32, 656), "fp8_v4": (Format.FP8_V4, 584), "fp8_indexer": (Format.FP8_INDEXER, 132)}
+_PACKED = {format.name.lower(): format for format in Format if format is not Format.PLAIN}
 STORAGE = ("plain", "int8", "fp8", *_PACKED)
 _FLASH_MLA_STRIDE = 576  # it wants V4's pages a multiple of this many bytes apart
 
@@ -49,13 +49,15 @@ class Pages:
         order = Layout[layout.upper()]
 
         if storage in _PACKED:
-            format, self.row_bytes = _PACKED[storage]
-            self._host = Cache(np.zeros((*rows[:3], self.row_bytes), np.uint8), format=format)
-            write_mla(device.host_normal((self._slots, width)), None, self._host, np.arange(self._slots))
+            format = _PACKED[storage]
+            head_bytes = format.row_bytes(width)
+            self.row_bytes = heads * head_bytes
+            self._host = Cache(np.zeros((*rows[:3], head_bytes), np.uint8), format=format)
+            write_kv(device.host_normal((self._slots, heads, width)), None, self._host, None, np.arange(self._slots))
             flat = self._host.data.reshape(distinct, -1)
             padded = np.pad(flat, ((0, 0), (0, -flat.shape[1] % _FLASH_MLA_STRIDE if storage == "fp8_v4" else 0)))
             data = device.tile(padded, (pages, padded.shape[1]))[:, : flat.shape[1]]
-            self.cache = Cache(data.reshape(*shape[:3], self.row_bytes), format=format, layout=order)
+            self.cache = Cache(data.reshape(*shape[:3], head_bytes), format=format, layout=order)
             return
 
         element, spread = {"plain": (dtype, 1), "int8": ("int8", 30), "fp8": ("float8_e4m3fn", 30)}[storage]

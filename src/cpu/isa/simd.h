@@ -55,7 +55,7 @@ ATTNKIT_INLINE Vector shuffle(Vector a, Vector b) {
 // Lane i of the result is lane sources[i] % kLanes of x.
 ATTNKIT_INLINE Floats permute(Floats x, Ints sources) {
 #ifdef __clang__
-  return __builtin_shufflevector(x, sources);
+  return __builtin_shufflevector(x, sources & (kLanes - 1));
 #else
   return __builtin_shuffle(x, sources);
 #endif
@@ -209,6 +209,13 @@ ATTNKIT_INLINE Words round_to_float8(Floats x) {
   return x != x ? splat(0x7FU) : code | (bits_as<Words>(x) >> 24 & 0x80);
 }
 
+// to_float4: the count of the midpoints that are passed. A tie goes to the even code.
+ATTNKIT_INLINE Ints round_to_float4(Floats x) {
+  const Floats y = abs(x);
+  const Ints passed = (y > 0.25F) + (y >= 0.75F) + (y > 1.25F) + (y >= 1.75F) + (y > 2.5F) + (y >= 3.5F) + (y > 5);
+  return x != x ? Ints{} : (bits_as<Ints>(x) >> 28 & 8) - passed;
+}
+
 #ifndef ATTNKIT_ISA_PAIR_DOT
 // Operands of dot_pairs: two vectors end to end, or lane by lane. Subnormal numbers may become 0.
 ATTNKIT_INLINE Words round_to_bfloat16(Floats first, Floats second) {
@@ -287,6 +294,20 @@ ATTNKIT_INLINE Floats load(const void* from) {
   if constexpr (kType == DType::kInt8) return to_floats(load_int8(from));
   if constexpr (kType == DType::kInt32) return to_floats(load_as<Ints>(from));
 }
+
+// from_float4 of kLanes nibbles, the low one of each byte first.
+ATTNKIT_INLINE Floats load_float4(const void* from) {
+  constexpr float kValues[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
+  Words words = splat(kLanes == 4 ? uint32_t{load_as<uint16_t>(from)} : load_as<uint32_t>(from));
+  if (kLanes == 16) words = lane_indices() < 8 ? words : splat(load_as<uint32_t>(static_cast<const char*>(from) + 4));
+  const Words nibbles = words >> bits_as<Words>(lane_indices() % 8 * 4);
+  Floats x = permute(load(kValues), bits_as<Ints>(nibbles));
+  if (kLanes == 4) x = nibbles & 4 ? permute(load(kValues + 4), bits_as<Ints>(nibbles)) : x;
+  return kLanes == 16 ? x : bits_as<Floats>(bits_as<Words>(x) | (nibbles << 28 & 0x80000000));
+}
+
+// The nibbles that start at bit `shift` of kLanes bytes, less 8.
+ATTNKIT_INLINE Floats load_int4(const void* from, int shift) { return to_floats((load_int8(from) >> shift & 15) - 8); }
 
 template <DType kType = DType::kFloat32>
 ATTNKIT_INLINE void store(void* to, Floats x) {

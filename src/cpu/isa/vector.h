@@ -3,16 +3,16 @@
 #pragma once
 
 #include "core/view.h"
-#include "cpu/dispatch.h"
+#include "cpu/runtime/dispatch.h"
 
 #ifndef ATTNKIT_ISA
-#error "Only files in src/cpu/kernels are compiled per kernel set, and only they may include src/cpu/isa"
+#error "Only a *kernel.cpp is compiled per kernel set, and only it may include src/cpu/isa"
 #endif
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 constexpr KernelSet kThisSet = KernelSet::ATTNKIT_ISA_ENUMERATOR;
-constexpr int kLanes = kThisSet >= KernelSet::kAvx512 ? 16 : kThisSet == KernelSet::kAvx2 ? 8 : 4;
+constexpr int kLanes = lanes_of(kThisSet);
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kRegisters = kThisSet == KernelSet::kPortable || kThisSet == KernelSet::kAvx2 ? 16 : 32;
 constexpr int kSumRegisters = kRegisters * 3 / 4;  // the rest hold a product's operands

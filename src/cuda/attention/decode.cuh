@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/cache_format.h"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda {
 

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cuda/attention/schedule.h"
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 
 namespace attnkit::cuda {
 
@@ -76,6 +76,23 @@ struct Launch {
   }
 };
 
+// What a call may need that not every kernel has.
+enum class Feature : uint8_t { kElements, kModifiedScores, kOtherCodes, kFloat8Keys, kPlainKeys, kOddRotaryPart };
+using Features = uint32_t;
+constexpr Features bit(Feature feature) { return 1U << static_cast<int>(feature); }
+
+// For the first of some features that a kernel lacks.
+constexpr std::string_view reason(Features lacking) {
+  constexpr std::string_view kReasons[] = {
+      "a cache is read element by element, as its rows are not aligned to 16 bytes or its format has no decoder",
+      "the wgmma kernels take no softcap, ALiBi, mask, slot bias or request scale",
+      "the wgmma kernels take no quantised cache but float8 latents with a scale for 64 channels or more",
+      "the wgmma kernel for this call takes no float8 keys",
+      "the wgmma kernels need both streams to be float8, or neither",
+      "the wgmma kernels need a rotary part of 64 channels, after a multiple of 64"};
+  return kReasons[std::countr_zero(lacking)];
+}
+
 struct Kernel {
   const char* name;
   void (*entry)(Launch);
@@ -90,13 +107,14 @@ struct Kernel {
   int least_stages = 0;
   int most_stages = 0;
   bool persistent = false;  // a block overlaps one unit with the next, so it should get many
+  Features takes = ~Features{};
 };
 
 // The mma.sync kernels for each 16-bit type, from narrowest to widest and then from fewest rows to most.
 template <DType kType>
-std::span<const Kernel> narrow_kernels();
+std::span<const Kernel> head_kernels();
 template <DType kType>
-std::span<const Kernel> wide_kernels();
+std::span<const Kernel> latent_kernels();
 
 void launch_planner(const Gpu& gpu, const Launch& launch, PlanEntry* plan);
 

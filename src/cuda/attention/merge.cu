@@ -1,6 +1,6 @@
 // After the attention kernel: merges the splits of each split item in a fixed order, and clears rows of padding.
 #include "cuda/attention/output.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda {
 namespace {

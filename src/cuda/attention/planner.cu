@@ -1,7 +1,7 @@
 // Plans on the device, so that lengths never come to the host. One block adds up the batch's work, tries a chunk size
 // in each lane, and writes the plan for the best.
 #include "cuda/attention/unit.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/attention/output.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda {
 

@@ -8,7 +8,7 @@ namespace attnkit::cuda {
 // Decode is bound by memory, so its blocks are small and many. Prefill is bound by reads of shared memory, so its warps
 // take as many rows as their registers hold.
 template <DType kType>
-std::span<const Kernel> narrow_kernels() {
+std::span<const Kernel> head_kernels() {
   static const Kernel kKernels[] = {
       mma_kernel<kType, TilingChoice{.key_width = 64, .value_width = 64, .channel_warps = 2, .blocks = 6}>("mma_16x64"),
       mma_kernel<kType, TilingChoice{.key_width = 64,
@@ -43,7 +43,7 @@ std::span<const Kernel> narrow_kernels() {
 }
 
 template <DType kType>
-std::span<const Kernel> wide_kernels() {
+std::span<const Kernel> latent_kernels() {
   static const Kernel kKernels[] = {
       mma_kernel<kType, TilingChoice{.key_width = 512,
                                      .value_width = 512,

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/launch.h"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda {
 

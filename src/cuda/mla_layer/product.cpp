@@ -28,7 +28,7 @@ void divide(Product& product, int rows, BlockShape shape) {
   product.split_columns = round_up(ceil_div(product.input.columns, product.splits), step_columns);
   product.blocks = int64_t{weight.heads} * product.splits * product.row_blocks * product.token_tiles;
   product.loads_aligned = loads_in_pieces(product.input) && loads_in_pieces(weight);
-  product.wide_strips = !weight.column.linear() && size_of(weight.dtype) << weight.column.shift > 4 * kPiece;
+  product.long_strips = !weight.column.linear() && size_of(weight.dtype) << weight.column.shift > 4 * kPiece;
   const int size = size_of(out.dtype);
   product.stores_aligned =
       out.stride[2] == size && (shape.rows | product.out_head_rows) % kResultRun == 0 &&

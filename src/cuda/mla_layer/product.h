@@ -4,7 +4,7 @@
 #include <span>
 
 #include "core/mla_layer_problem.h"
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 
 namespace attnkit::cuda {
 
@@ -35,7 +35,7 @@ struct Product {
   int out_head_rows = 0;  // heads that share an input become one matrix, with this many rows for each
   int64_t blocks = 0;
   bool loads_aligned = false;
-  bool wide_strips = false;  // whether the weights lack one stride from 64 bytes of a row to the next
+  bool long_strips = false;  // whether the weights lack one stride from 64 bytes of a row to the next
   bool stores_aligned = false;
 };
 
@@ -85,7 +85,7 @@ constexpr int kMostStreamedTokens = 64;
 BlockShape streaming_shape(DType weights);
 bool launch_streaming(const Gpu& gpu, const ProductWork& work);
 
-// For many tokens on Hopper, in sm90/product.cu. False if the work is not aligned, has float8 weights, or absorbs
+// For many tokens on Hopper, in sm90_product.cu. False if the work is not aligned, has float8 weights, or absorbs
 // heads of other widths than DeepSeek's.
 constexpr BlockShape kWgmmaShape{256, 192, 128};
 bool launch_wgmma(const Gpu& gpu, const ProductWork& work);

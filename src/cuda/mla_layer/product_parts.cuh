@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/mla_layer/product.h"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda {
 

@@ -427,8 +427,8 @@ bool launch_streaming(const Gpu& gpu, const ProductWork& work) {
   ProductWork plan = divided(gpu, work, shape);
   const int tokens = work.first_input().rows;
   const int room = min_of(gpu.kernel_set().shared_bytes / token_pitch(plan), kBlockTokens);
-  const bool wide_strips = plan.products[0].wide_strips || plan.products[1].wide_strips;
-  if (!plan.aligned() || wide_strips || room < min_of(tokens, 8)) return false;
+  const bool long_strips = plan.products[0].long_strips || plan.products[1].long_strips;
+  if (!plan.aligned() || long_strips || room < min_of(tokens, 8)) return false;
   const int warps = count_warps(gpu, plan);
   shape.tokens = ceil_div(tokens, ceil_div(tokens, room));
   shape.rows = warps * (work.multiplies() ? kWarpRows : kWarpChannels);

@@ -92,7 +92,7 @@ class TileProduct {
         share_(share),
         stages_(stages),
         aligned_(product.loads_aligned),
-        wide_strips_(product.wide_strips),
+        long_strips_(product.long_strips),
         next_row_(share.row_begin),
         next_column_(share.column_begin) {
     start_feeds();
@@ -205,7 +205,7 @@ class TileProduct {
       next_column_ = share_.column_begin;
       next_row_ += Tile::kRows;
     }
-    if (next_column_ == share_.column_begin || wide_strips_) start_feeds();
+    if (next_column_ == share_.column_begin || long_strips_) start_feeds();
   }
 
   __device__ __forceinline__ void wait_for_stage() const {
@@ -437,7 +437,7 @@ class TileProduct {
   const Share share_;
   const int stages_;
   const bool aligned_;
-  const bool wide_strips_;
+  const bool long_strips_;
   int stage_ = 0;
   int filling_;
   int next_row_;

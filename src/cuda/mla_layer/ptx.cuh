@@ -1,7 +1,7 @@
 // The assembly that only the streaming product uses.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda::ptx {
 

@@ -1,8 +1,8 @@
 // A block takes one token's row, and holds it in shared memory as floats. For a few tokens these kernels are all
 // latency, so a thread asks for several channels at a time.
 #include "cuda/mla_layer/token_rows.h"
-#include "cuda/ptx.cuh"
-#include "cuda/store_row.cuh"
+#include "cuda/rows/store_row.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/mla_layer_problem.h"
-#include "cuda/gpu.h"
+#include "cuda/runtime/gpu.h"
 
 namespace attnkit::cuda {
 

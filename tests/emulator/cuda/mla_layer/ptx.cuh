@@ -1,7 +1,7 @@
 // The host twin of src/cuda/mla_layer/ptx.cuh, which documents these functions.
 #pragma once
 
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda::ptx {
 

@@ -1,0 +1,162 @@
+// A block's query rows as the kernel holds them: cut into slices, with what each one selects.
+#pragma once
+
+#include "cpu/attention/blocked.h"
+#include "cpu/attention/streamed.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// A column is a lane of a vector of scores. In a blocked slice that is a row; a streamed one repeats its rows across
+// one vector. What the softmax needs of a row is kept by column.
+constexpr int kMaxColumns = kBlockRows / streamed::kRows * kLanes;
+
+struct BlockRows {
+  bool is_streamed;
+  int slices;
+  int slices_per_head;
+  int real_rows;  // per KV head
+  int stride;     // rows per slice, with padding
+  int columns;    // per slice
+
+  // Padding repeats its KV head's last row, so that it needs no care until results are stored.
+  QueryRow rows[kBlockRows];
+  bool is_padding[kBlockRows];
+
+  KeySpan spans[2];
+  Range entries[2];  // all that any row selects
+  Range common[2];   // what every row selects
+  Range visible[2];  // for index lists, where the block is one token
+
+  alignas(kCacheLine) float scales[kMaxColumns];
+  alignas(kCacheLine) float integer_scales[kMaxColumns];  // with the scale of an int8 query
+  alignas(kCacheLine) float slopes[kMaxColumns];
+  alignas(kCacheLine) int positions[kMaxColumns];
+  alignas(kCacheLine) int begins[2][kMaxColumns];
+  alignas(kCacheLine) int ends[2][kMaxColumns];
+
+  ATTNKIT_INLINE int padded_rows() const { return slices * stride; }
+  ATTNKIT_INLINE int keys_per_vector() const { return is_streamed ? streamed::kKeysPerVector : 1; }
+
+  void set(const AttentionProblem& problem, const Block& block) {
+    real_rows = block.rows;
+    is_streamed = block.rows <= streamed::kMostSlices * streamed::kRows;
+    stride = is_streamed ? streamed::kRows : blocked::stride_for(block.rows);
+    columns = max_of(stride, kLanes);
+    slices_per_head = ceil_div(block.rows, stride);
+    slices = slices_per_head * block.kv_heads.size();
+    for (int i = 0; i < 2; ++i) {
+      if (i < problem.stream_count) spans[i] = problem.streams[i].span(block.request, block.kv_heads.begin);
+      entries[i] = {};
+      common[i] = {0, kMaxLength};
+    }
+
+    const int group = problem.group();
+    const int head_rows = slices_per_head * stride;
+    int token = static_cast<int>(block.first_row / group);
+    int head = static_cast<int>(block.first_row % group);
+    Selection selections[2];
+    for (int row = 0; row < head_rows; ++row) {
+      if (row > 0 && row < block.rows && ++head == group) {
+        head = 0;
+        ++token;
+      }
+      for (int i = 0; i < problem.stream_count && (row == 0 || head == 0); ++i) {
+        selections[i] = problem.streams[i].select(spans[i], block.tokens, token);
+        include(i, selections[i]);
+      }
+      for (int kv = 0; kv < block.kv_heads.size(); ++kv) {
+        const int index = kv * head_rows + row;
+        rows[index] = {block.request, block.tokens.first + token, (block.kv_heads.begin + kv) * group + head};
+        is_padding[index] = row >= block.rows;
+        prefetch_query(problem, rows[index]);
+        set_columns(problem, index, selections);
+      }
+    }
+  }
+
+  // Fills `packed` with [slice][run], each in the layout of the slice's product.
+  void pack_queries(const AttentionProblem& problem, const Runs& runs, float* packed) const {
+    alignas(kCacheLine) float words[kLanes][kRunWidth];
+    const int at_once = is_streamed ? streamed::kRows : kLanes;
+    for (int first = 0; first < padded_rows(); first += at_once) {
+      float* slice = packed + first / stride * stride * runs.words();
+      for (const Run& run : runs) {
+        for (int i = 0; i < at_once; ++i) load_query(problem, rows[first + i], run, words[i]);
+        for (int word = 0; word * channels_per_word(run.operands) < round_up(run.width, kTwin); word += kLanes) {
+          float* to = slice + (run.first_word + word) * stride;
+          const auto load_row = [&](int i) { return load(words[i] + word); };
+          if (!is_streamed) blocked::pack_queries(load_row, first % stride, stride, to);
+          for (int i = 0; is_streamed && i < at_once; ++i) store(to + i * kLanes, load_row(i));
+        }
+      }
+    }
+  }
+
+ private:
+  void include(int stream, const Selection& selection) {
+    const Range own = selection.entries;
+    Range& all = entries[stream];
+    if (own.size() > 0) all = all.size() == 0 ? own : Range{min_of(all.begin, own.begin), max_of(all.end, own.end)};
+    common[stream] = {max_of(common[stream].begin, own.begin), min_of(common[stream].end, own.end)};
+    visible[stream] = selection.visible;
+  }
+
+  ATTNKIT_INLINE static void prefetch_query(const AttentionProblem& problem, QueryRow row) {
+    for (int c = 0; c < problem.q_width; c += int{kCacheLine} / 2)
+      prefetch(problem.q.at(row.request, row.token, row.head, c));
+  }
+
+  ATTNKIT_INLINE void set_columns(const AttentionProblem& problem, int index, const Selection* selections) {
+    const QueryRow row = rows[index];
+    const float scale = problem.row_scale(row);
+    const float q_scale = problem.q_scale ? problem.q_scale.real(row.request, row.token, row.head) : 1;
+    const float slope = problem.alibi_slopes ? problem.alibi_slopes.real(row.request, row.head) : 0;
+    const int first = is_streamed ? index / streamed::kRows * kLanes + index % streamed::kRows : index;
+    for (int repeat = 0; repeat < keys_per_vector(); ++repeat) {
+      const int column = first + repeat * streamed::kRows;
+      scales[column] = scale;
+      integer_scales[column] = scale * q_scale;
+      slopes[column] = slope;
+      positions[column] = selections[0].position;
+      for (int i = 0; i < 2; ++i) {
+        begins[i][column] = selections[i].entries.begin;
+        ends[i][column] = selections[i].entries.end;
+      }
+    }
+  }
+
+  // One run of one row as operands, with zeros after it.
+  static void load_query(const AttentionProblem& problem, QueryRow row, const Run& run, float* to) {
+    const Operands operands = run.operands;
+    const auto load_from = [&](const View& view, int first, int count, float* into) {
+      load_floats(view.at(row.request, row.token, row.head, first), view.dtype, view.stride[3], count, into);
+    };
+    const int plain = clamp_to(problem.q_width - run.first, 0, run.width);
+    if (run.split && plain == kRunWidth && problem.q.dtype == DType::kBFloat16 && problem.q.stride[3] == 2) {
+      const auto* from = problem.q.at<uint16_t>(row.request, row.token, row.head, run.first);
+      for (int c = 0; c < kRunWidth; c += kTwin) {
+        const auto pairs = load_as<Words>(from + c);
+        if (operands == Operands::kPairs) {
+          store_as(to + c / 2, pairs);
+        } else {
+          store(to + c, low_halves(pairs));
+          store(to + c + kLanes, high_halves(pairs));
+        }
+      }
+      return;
+    }
+    for (int c = plain / kLanes * kLanes; c < kRunWidth; c += kLanes) store(to + c, Floats{});
+    if (plain > 0) load_from(problem.q, run.first, plain, to);
+    if (problem.q_scale && operands == Operands::kFloats) {
+      const float scale = problem.q_scale.real(row.request, row.token, row.head);
+      for (int c = 0; c < plain; c += kLanes) store(to + c, load(to + c) * scale);
+    }
+    if (plain < run.width)
+      load_from(problem.q_rope, run.first + plain - problem.q_width, run.width - plain, to + plain);
+    if (run.folded) apply_folded_scales(problem.streams[0], run, row.head / problem.group(), to);
+    for (int c = 0; operands == Operands::kFloats && run.split && c < kRunWidth; c += kTwin) split_twin(to + c);
+    pack_words(operands, to, kRunWidth);
+  }
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

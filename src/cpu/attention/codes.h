@@ -1,0 +1,155 @@
+// How the products read a run of a tile: two vectors of channels at a time, which is a "twin".
+#pragma once
+
+#include "cpu/attention/tile.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+constexpr int kTwin = 2 * kLanes;
+
+enum class Scales : uint8_t { kNone, kPerKey, kPerChannel };
+
+constexpr int kMaxBlockHeads = kBlockRows / padded_rows(1);
+
+// A run of a tile, for one or more KV heads, which count from 0 here. Channel c of key k is its code times
+// key_scales[head][k], or else plus an offset and times a scale, both at head * channel_pitch() + c.
+struct Codes {
+  const char* const* rows;
+  int64_t head_offset;  // of the first head
+  int64_t head_stride;
+  const int64_t* vector_offsets;
+  int vectors;
+  DType type;
+  Scales scales;
+  bool adjacent;  // each twin is whole, and in one piece; always so for one-byte codes
+  bool split;     // see Run
+  bool unit;      // every key's scale is 1
+  alignas(kCacheLine) float key_scales[kMaxBlockHeads][kMaxTile + kLanes];
+  alignas(kCacheLine) float channel_scales[kBlockChannels];
+  alignas(kCacheLine) float channel_offsets[kBlockChannels];
+
+  ATTNKIT_INLINE int channel_pitch() const { return vectors * kLanes; }
+  ATTNKIT_INLINE int twins() const { return (vectors + 1) / 2; }
+};
+
+// What finds one head's twins. It is a copy, so that it stays in registers across stores.
+struct HeadCodes {
+  int64_t offset;
+  const int64_t* vector_offsets;
+  int64_t last_vector;
+  const float* scales;
+  const float* offsets;
+
+  ATTNKIT_INLINE HeadCodes(const Codes& codes, int64_t head)
+      : offset(codes.head_offset + head * codes.head_stride),
+        vector_offsets(codes.vector_offsets),
+        last_vector(codes.vectors - 1),
+        scales(codes.channel_scales + head * codes.channel_pitch()),
+        offsets(codes.channel_offsets + head * codes.channel_pitch()) {}
+};
+
+// Where a twin lies in any row of the run.
+struct Place {
+  int64_t first;
+  int64_t second;
+  const float* scales;
+  const float* offsets;
+};
+
+template <DType kCodeType, Scales kCodeScales, bool kAdjacent = kSizeOf<kCodeType> == 1, bool kIsSplit = false>
+struct Reader {
+  static constexpr DType kType = kCodeType;
+  static constexpr Scales kScales = kCodeScales;
+  static constexpr bool kSplit = kIsSplit;
+  static constexpr int kTwinBytes = kTwin * kSizeOf<kType>;
+
+  // An odd last vector is read twice. Queries are 0 there, and no result is taken from there.
+  ATTNKIT_INLINE static Place place(const HeadCodes& codes, int64_t twin, int64_t row) {
+    const int64_t first = row + codes.vector_offsets[2 * twin];
+    const int64_t second =
+        kAdjacent ? first + kTwinBytes / 2 : row + codes.vector_offsets[min_of(2 * twin + 1, codes.last_vector)];
+    return {first, second, codes.scales + twin * kTwin, codes.offsets + twin * kTwin};
+  }
+  ATTNKIT_INLINE static Place place(const Codes& codes, int64_t twin) {
+    return place(HeadCodes(codes, 0), twin, codes.head_offset);
+  }
+
+  // With the scales of channels, but not those of keys.
+  ATTNKIT_INLINE static Twin floats(const char* row, const Place& at) {
+    Twin twin;
+    if constexpr (kSplit) {
+      const Words both = in_register(pairs(row, at));
+      twin = {low_halves(both), high_halves(both)};
+    } else if constexpr (kType == DType::kFloat8E4M3) {
+      twin = load_small_float8(row + at.first);
+    } else {
+      twin = {load<kType>(row + at.first), load<kType>(row + at.second)};
+    }
+    for (int i = 0; kScales == Scales::kPerChannel && i < 2; ++i) {
+      // Not one multiply-add: a code that cancels its offset must give exactly 0.
+      twin.half[i] = (twin.half[i] + load(at.offsets + i * kLanes)) * load(at.scales + i * kLanes);
+    }
+    return twin;
+  }
+
+  // The codes as bfloat16, which holds them exactly, in the order of their channels.
+  ATTNKIT_INLINE static Words pairs(const char* row, const Place& at) {
+    if constexpr (kType == DType::kBFloat16) {
+      return kAdjacent ? load_as<Words>(row + at.first) : load_halves(row + at.first, row + at.second);
+    } else if constexpr (kType == DType::kFloat8E4M3) {
+      return load_float8_as_bfloat16(row + at.first);
+    } else {
+      const Twin twin = floats(row, at);
+      return round_to_bfloat16(twin.half[0], twin.half[1]);
+    }
+  }
+};
+
+// What makes up for load_small_float8, as part of the scales.
+ATTNKIT_INLINE float code_unit(DType type) { return type == DType::kFloat8E4M3 ? kSmallFloat8Scale : 1; }
+
+// from_exponent_byte, in vectors.
+ATTNKIT_INLINE Floats powers_of_two(Words bytes) {
+  return bits_as<Floats>((bytes == 0) | (bytes == 255) ? bytes << 23 | 0x400000 : bytes << 23);
+}
+
+// Calls visit(reader) with the Reader for these codes.
+template <class Visitor>
+ATTNKIT_INLINE void with_reader(const Codes& codes, Visitor visit) {
+  with_type(codes.type, [&]<DType kType>() {
+    if constexpr (kSizeOf<kType> == 1) {
+      if (codes.scales == Scales::kPerChannel) return visit(Reader<kType, Scales::kPerChannel>{});
+      visit(Reader<kType, Scales::kPerKey>{});
+    } else {
+      if constexpr (kType == DType::kBFloat16) {
+        if (codes.split && codes.adjacent) return visit(Reader<kType, Scales::kNone, true, true>{});
+        if (codes.split) return visit(Reader<kType, Scales::kNone, false, true>{});
+      }
+      visit(Reader<kType, Scales::kNone>{});
+    }
+  });
+}
+
+// Between the order of channels and the split order.
+namespace order {
+template <int kHalf>
+constexpr int interleave(int lane) {
+  return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
+}
+}  // namespace order
+
+ATTNKIT_INLINE void split_twin(float* twin) {
+  const Floats low = load(twin);
+  const Floats high = load(twin + kLanes);
+  store(twin, shuffle<lanes::alternate<1, kLanes, 0>>(low, high));
+  store(twin + kLanes, shuffle<lanes::alternate<1, kLanes, 1>>(low, high));
+}
+
+ATTNKIT_INLINE void unsplit_twin(float* twin) {
+  const Floats even = load(twin);
+  const Floats odd = load(twin + kLanes);
+  store(twin, shuffle<order::interleave<0>>(even, odd));
+  store(twin + kLanes, shuffle<order::interleave<1>>(even, odd));
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,251 @@
+// One worker's part of an attention call. docs/cpu-kernels.md explains the design.
+#include "cpu/attention/kernel.h"
+
+#include <new>
+
+#include "cpu/attention/softmax.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+class Worker {
+ public:
+  Worker(const AttentionProblem& problem, Schedule& schedule, int index)
+      : problem_(problem), schedule_(schedule), index_(index), loader_(problem), softmax_(problem, block_) {}
+
+  void run(const Task& task) {
+    if (task.padding.size() > 0) return clear_padding(task);
+    block_.set(problem_, task.block);
+    heads_ = task.block.kv_heads;
+    pairs_ = kHasPairDot && !block_.is_streamed && problem_.compute_type == DType::kBFloat16;
+    tile_size_ = block_.is_streamed ? streamed::kTile : pairs_ ? blocked::kPairTile : blocked::kTile;
+    plan_sweep();
+    second_stream_ = round_up(block_.entries[0].size(), kSegmentUnit);
+    segments_ = segment_count(int64_t{block_.entries[0].size()} + block_.entries[1].size(), task.block.row_blocks);
+
+    const int parts = min_of(task.parts, segments_);
+    if (task.part >= parts) return;
+    const auto shared = [&](int part) { return partial_at(schedule_.shared_partial(task.first_partial + part)); };
+    const Partial result = parts == 1 ? own_partial(0) : shared(task.part);
+    reduce_segments({task.part * segments_ / parts, (task.part + 1) * segments_ / parts}, result);
+    if (parts == 1) return result.store_results(problem_, block_, loader_.values(0));
+
+    if (!schedule_.arrive(task, parts)) return;
+    for (int reach = 1; reach < parts; reach *= 2) {
+      for (int part = 0; part < parts; part += 2 * reach) shared(part).merge(shared(part + reach));
+    }
+    shared(0).store_results(problem_, block_, loader_.values(0));
+  }
+
+ private:
+  Partial partial_at(float* memory) const { return {memory, block_, problem_.value_width}; }
+  Partial own_partial(int level) const { return partial_at(schedule_.own_partial(index_, level)); }
+
+  // A place counts the block's entries through both streams. The second stream starts on a tile's boundary.
+  int64_t segment_start(int segment) const {
+    return ceil_div(second_stream_ + block_.entries[1].size(), kSegmentUnit) * segment / segments_ * kSegmentUnit;
+  }
+
+  int64_t place_after(int64_t place) const {
+    place += tile_size_;
+    return place >= block_.entries[0].size() ? max_of(place, second_stream_) : place;
+  }
+
+  // Where a streamed block's keys and values are one run each, it reads every line once and in order. Prefetches then
+  // need to lead by only as much as its heads take in a turn.
+  void plan_sweep() {
+    const Stream& stream = problem_.streams[0];
+    sweep_keys_ = streamed::kTile;
+    lead_ = kWholeTile;
+    if (!block_.is_streamed || stream.values.width == 0 || problem_.stream_count > 1) return;
+    for (const Runs* runs : {&loader_.streamed_keys(0), &loader_.streamed_values(0)}) {
+      if (runs->count > 1 || !runs->runs[0].direct) return;
+    }
+    const int row_bytes = max_of(problem_.key_width, problem_.value_width) * stream.values.element_size;
+    const bool apart = heads_lie_apart(stream.values);
+    const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
+    const int groups = streamed::kTurnBytes / key_bytes / streamed::kKeyGroup;
+    if (!apart) sweep_keys_ = clamp_to(groups * streamed::kKeyGroup, streamed::kKeyGroup, streamed::kTile);
+    lead_ = int64_t{sweep_keys_} * key_bytes;
+  }
+
+  // Finds the keys at a place, and returns the prefetches that are due before work on them starts.
+  Prefetches fetch(int64_t place, int64_t end, Tile& tile) {
+    tile.stream = place >= second_stream_ && problem_.stream_count > 1 ? 1 : 0;
+    tile.count = 0;
+    const Stream& stream = problem_.streams[tile.stream];
+    const Range all = block_.entries[tile.stream];
+    const int64_t skipped = tile.stream == 1 ? place - second_stream_ : place;
+    if (place < end && skipped < all.size()) {
+      const int first = all.begin + static_cast<int>(skipped);
+      tile.entries = {first, min_of(first + tile_size_, all.end)};
+      if (stream.indices) {
+        tile.take_indices(stream, block_.spans[tile.stream], block_.visible[tile.stream], block_.rows[0].token);
+      } else {
+        tile.take_positions(stream, block_.spans[tile.stream]);
+      }
+    }
+    return spans_.add(stream, tile, heads_, lead_);
+  }
+
+  void fetch_outputs(Prefetches& prefetches) {
+    const View& out = problem_.out;
+    if (out.stride[3] != (out.dtype == DType::kFloat32 ? 4 : 2)) return;
+    for (int i = 0; i < block_.padded_rows(); ++i) {
+      const QueryRow row = block_.rows[i];
+      spans_.add(prefetches, out.at(row.request, row.token, row.head), problem_.value_width * out.stride[3]);
+    }
+  }
+
+  // Computes a subtree. Finished subtrees wait on a stack until their sibling is done, as the bits of a counter do.
+  void reduce_segments(Range segments, const Partial& result) {
+    const auto stacked = [&](int level) { return level == 0 ? result : own_partial(level); };
+    const int64_t end = segment_start(segments.end);
+    int64_t place = segment_start(segments.begin);
+    int current = 0;
+    fetch(place, end, fetched_[current]).finish();
+    block_.pack_queries(problem_, loader_.keys(0), queries_);
+
+    int level = 0;
+    for (int done = 1; done <= segments.size(); ++done, ++level) {
+      const Partial partial = stacked(level);
+      partial.clear();
+      softmax_.start();
+      for (const int64_t stop = segment_start(segments.begin + done); place < stop; current ^= 1) {
+        place = place_after(place);
+        Prefetches prefetches = fetch(place, end, fetched_[current ^ 1]);
+        if (place >= end && segments.size() == segments_) fetch_outputs(prefetches);
+        if (const Tile& tile = fetched_[current]; tile.count > 0) {
+          block_.is_streamed ? consume_streamed(tile, partial, prefetches) : consume_blocked(tile, partial, prefetches);
+        }
+        prefetches.finish();
+      }
+      softmax_.finish(partial);
+      for (int carry = done; carry % 2 == 0; carry /= 2, --level) stacked(level - 1).merge(stacked(level));
+    }
+  }
+
+  ScoreStep score_step(const Tile& tile, const Run& run, Range heads, int slice, float* scores) {
+    const float* scales = run.operands == Operands::kShorts ? block_.integer_scales : block_.scales;
+    return {.keys = loader_.open(tile, run, heads),
+            .count = tile.count,
+            .queries = queries_ + (slice * loader_.keys(0).words() + run.first_word) * block_.stride,
+            .row_scales = scales + slice * block_.columns,
+            .scores = scores,
+            .stride = block_.stride,
+            .first = run.first == 0};
+  }
+
+  ValueStep value_step(const Tile& tile, const Run& run, Range heads, int slice, const float* weights,
+                       const Partial& partial) {
+    return {.values = loader_.open(tile, run, heads),
+            .count = tile.count,
+            .weights = weights,
+            .corrections = softmax_.corrections(slice),
+            .sums = partial.values(run.first / kRunWidth, slice * block_.stride),
+            .run_pitch = partial.run_pitch(),
+            .stride = block_.stride,
+            .rows = block_.real_rows};
+  }
+
+  // Calls visit(run, heads, their first slice, sweep), with all the heads at once wherever the loader can open them.
+  template <class Visit>
+  ATTNKIT_INLINE void for_each_sweep(const Runs& runs, Visit visit) const {
+    for (const Run& run : runs) {
+      const streamed::Sweep sweep{.heads = run.direct ? heads_.size() : 1,
+                                  .slices_per_head = block_.slices_per_head,
+                                  .keys = sweep_keys_,
+                                  .query_pitch = loader_.keys(0).words() * streamed::kRows,
+                                  .rows = block_.real_rows};
+      for (int head = heads_.begin; head < heads_.end; head += sweep.heads) {
+        visit(run, Range{head, head + sweep.heads}, (head - heads_.begin) * block_.slices_per_head, sweep);
+      }
+    }
+  }
+
+  void consume_streamed(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+    const auto scores = [&](int slice) { return scores_ + slice * streamed::kScorePitch; };
+    for_each_sweep(
+        loader_.streamed_keys(tile.stream), [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
+          streamed::score(run.operands, score_step(tile, run, heads, slice, scores(slice)), sweep, prefetches);
+        });
+    for (int slice = 0; slice < block_.slices; ++slice) {
+      for (int i = 0; i < 4; ++i) prefetches.issue<4, streamed::kLeadLevel>();  // memory need not rest meanwhile
+      softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice));
+    }
+    for_each_sweep(
+        loader_.streamed_values(tile.stream), [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
+          streamed::weigh(value_step(tile, run, heads, slice, scores(slice), partial), sweep, staged_, prefetches);
+        });
+  }
+
+  // A blocked slice is all the rows of a head.
+  void consume_blocked(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+    for (int slice = 0; slice < block_.slices; ++slice) {
+      const Range head{heads_.begin + slice, heads_.begin + slice + 1};
+      for (const Run& run : loader_.blocked_keys(tile.stream)) {
+        blocked::score(run, score_step(tile, run, head, slice, scores_), staged_, prefetches);
+      }
+      const auto weigh = [&]<Operands kOperands>() {
+        softmax_.make_weights<kOperands>(tile, slice, scores_);
+        for (const Run& run : loader_.values(tile.stream)) {
+          blocked::weigh<kOperands>(value_step(tile, run, head, slice, scores_, partial), staged_, prefetches);
+        }
+      };
+      pairs_ ? weigh.operator()<kBestOperands>() : weigh.operator()<Operands::kFloats>();
+    }
+  }
+
+  void clear_padding(const Task& task) const {
+    static constexpr float kZeros[kMaxWidth] = {};
+    const View& out = problem_.out;
+    for (int token = task.padding.begin; token < task.padding.end; ++token) {
+      for (int head = 0; head < problem_.heads; ++head) {
+        const QueryRow row{task.block.request, task.block.tokens.first + token, head};
+        store_floats(out.at(row.request, row.token, head), out.dtype, out.stride[3], problem_.value_width, kZeros);
+        problem_.store_statistics(row, -kInfinity, -kInfinity);
+      }
+    }
+  }
+
+  const AttentionProblem& problem_;
+  Schedule& schedule_;
+  int index_;
+  Loader loader_;
+
+  // The current task.
+  BlockRows block_;
+  Softmax softmax_;
+  Range heads_;
+  bool pairs_ = false;  // whether weights and values are multiplied as bfloat16
+  int tile_size_ = 0;
+  int sweep_keys_ = 0;
+  int64_t lead_ = kWholeTile;
+  int segments_ = 0;
+  int64_t second_stream_ = 0;
+
+  Tile fetched_[2];
+  SpanQueue spans_;
+  alignas(kCacheLine) float staged_[kBlockRows * kMaxWidth];  // operands of blocked products, or sums of streamed ones
+  alignas(kCacheLine) float scores_[kMaxTile * kBlockRows];
+  alignas(kCacheLine) float queries_[kMaxWidth * kBlockRows];
+};
+
+static_assert(sizeof(Worker) <= kAttentionScratchBytes);
+
+void work(const AttentionProblem& problem, Schedule& schedule, int index, void* scratch) {
+  Worker* worker = ::new (scratch) Worker(problem, schedule, index);
+  for (Task task; schedule.take(task);) worker->run(task);
+}
+
+}  // namespace
+}  // namespace attnkit::cpu::ATTNKIT_ISA
+
+namespace attnkit::cpu {
+
+template <>
+void attend<ATTNKIT_ISA::kThisSet>(const AttentionProblem& problem, Schedule& schedule, int worker, void* scratch) {
+  ATTNKIT_ISA::work(problem, schedule, worker, scratch);
+}
+
+}  // namespace attnkit::cpu

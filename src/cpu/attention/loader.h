@@ -1,0 +1,286 @@
+// The loader. It cuts rows into runs of channels, and presents a run of a tile to the products in one form, whatever
+// the cache's layout and format.
+#pragma once
+
+#include "cpu/attention/codes.h"
+#include "cpu/products/engine.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+constexpr int kMaxRuns = kMaxWidth / kRunWidth;
+
+// A blocked product reads this many adjacent words of a key at each turn. A twin of any operands is whole turns.
+constexpr int kTurnWords = min_of(kLanes, 8);
+
+struct Run {
+  int first = 0;
+  int width = 0;
+  // Whether vectors can be loaded straight from the cache: the run is whole vectors of one part, none of which crosses
+  // a strip. If not, as at the end of an odd width, decode_part makes fp32 rows of it.
+  bool direct = false;
+  bool adjacent = false;  // the same holds for twins
+  // A twin of bfloat16 widens most cheaply into its even and its odd channels. Queries and sums then follow that order.
+  bool split = false;
+  Part part = kMain;
+  int part_first = 0;
+  Scales scales = Scales::kNone;
+  // Scales of channels that hold for every key are left out of the products. They go into the queries or the results.
+  bool folded = false;
+
+  // Keys only.
+  Operands operands = Operands::kFloats;
+  bool in_place = false;  // the cache holds the operands themselves, so a blocked product needs no copy
+  int first_word = 0;     // of a row of packed queries
+
+  ATTNKIT_INLINE int words() const { return round_up(width, kRunWidth) / channels_per_word(operands); }
+};
+
+struct Runs {
+  Run runs[kMaxRuns];
+  int count = 0;
+
+  ATTNKIT_INLINE const Run* begin() const { return runs; }
+  ATTNKIT_INLINE const Run* end() const { return runs + count; }
+  // Of a row of packed queries.
+  ATTNKIT_INLINE int words() const { return runs[count - 1].first_word + runs[count - 1].words(); }
+};
+
+// Multiplies a run of one row by the scales that its products leave out.
+inline void apply_folded_scales(const Stream& stream, const Run& run, int head, float* row) {
+  const View& stored = part_of(stream, run.part).scales;
+  alignas(kCacheLine) float scales[kRunWidth];
+  load_floats(stored.at(0, 0, head, run.part_first), DType::kFloat32, stored.stride[3], run.width, scales);
+  for (int c = 0; c < run.width; c += kLanes) store(row + c, load(row + c) * load(scales + c));
+}
+
+class Loader {
+ public:
+  explicit Loader(const AttentionProblem& problem) : problem_(problem) {
+    for (int i = 0; i < problem.stream_count; ++i) {
+      const Stream& stream = problem.streams[i];
+      keys_[i] = cut(stream, problem.key_width, false);
+      values_[i] = cut(stream, problem.value_width, stream.values.width != 0);
+      for (int part = 0; part < kParts; ++part) {
+        const RowPart& stored = part_of(stream, part);
+        for (int v = 0; v < stored.width / kLanes; ++v) offsets_[i][part][v] = stored.channel_offset(v * kLanes);
+      }
+    }
+    for (int index = 0, word = 0; index < keys_[0].count; ++index) {
+      const Operands operands = choose_operands(index);
+      for (int i = 0; i < problem.stream_count; ++i) {
+        Run& run = keys_[i].runs[index];
+        const RowPart& part = part_of(problem.streams[i], run.part);
+        run.operands = operands;
+        run.in_place = operands == Operands::kPairs && part.codes.dtype == DType::kBFloat16 &&
+                       in_vectors(part, run, 2 * kTurnWords);
+        run.first_word = word;
+      }
+      word += keys_[0].runs[index].words();
+    }
+    choose_order(keys_);
+    choose_order(values_);
+    for (int i = 0; i < problem.stream_count; ++i) {
+      streamed_keys_[i] = join(problem.streams[i], keys_[i], &Run::direct);
+      streamed_values_[i] = join(problem.streams[i], values_[i], &Run::direct);
+      blocked_keys_[i] = join(problem.streams[i], keys_[i], &Run::in_place);
+    }
+    for (int key = 0; key < kMaxTile; ++key) decoded_rows_[key] = reinterpret_cast<const char*>(decoded_[key]);
+    for (int v = 0; v < kRunWidth / kLanes; ++v) decoded_offsets_[v] = int64_t{v} * kVectorBytes;
+  }
+
+  // Run i is the same channels, with the same operands and order, in both streams.
+  const Runs& keys(int stream) const { return keys_[stream]; }
+  const Runs& values(int stream) const { return values_[stream]; }
+  // The same, joined as far as the format and the product allow.
+  const Runs& streamed_keys(int stream) const { return streamed_keys_[stream]; }
+  const Runs& streamed_values(int stream) const { return streamed_values_[stream]; }
+  const Runs& blocked_keys(int stream) const { return blocked_keys_[stream]; }
+
+  // Valid until the next call. A run that is not direct opens for one head only.
+  const Codes& open(const Tile& tile, const Run& run, Range heads) {
+    if (!run.direct) return decode(tile, run, heads.begin);
+    const RowPart& part = part_of(problem_.streams[tile.stream], run.part);
+    codes_.rows = tile.rows[run.part];
+    codes_.head_offset = heads.begin * part.codes.stride[2];
+    codes_.head_stride = part.codes.stride[2];
+    codes_.vector_offsets = offsets_[tile.stream][run.part] + run.part_first / kLanes;
+    codes_.type = part.codes.dtype;
+    codes_.vectors = run.width / kLanes;
+    codes_.adjacent = run.adjacent;
+    codes_.split = run.split;
+    codes_.scales = run.scales;
+    codes_.unit = run.folded && part.codes.dtype == DType::kInt8;
+    for (int i = 0; run.scales != Scales::kNone && i < heads.size(); ++i) {
+      if (run.scales == Scales::kPerKey) {
+        find_key_scales(tile, part, heads.begin + i, run, codes_.key_scales[i]);
+      } else {
+        find_channel_scales(part, heads.begin + i, run, i * codes_.channel_pitch());
+      }
+    }
+    return codes_;
+  }
+
+ private:
+  Runs cut(const Stream& stream, int width, bool own_values) const {
+    Runs runs;
+    for (int first = 0; first < width; first += kRunWidth) {
+      Run& run = runs.runs[runs.count++];
+      run.first = first;
+      run.width = min_of(width - first, kRunWidth);
+      run.part = own_values ? kValues : first < stream.keys.main.width ? kMain : kRope;
+      run.part_first = run.part == kRope ? first - stream.keys.main.width : first;
+      const RowPart& part = part_of(stream, run.part);
+      run.adjacent = in_vectors(part, run, kTwin);
+      run.direct = run.part_first + run.width <= part.width &&
+                   (part.element_size == 1 ? run.adjacent : in_vectors(part, run, kLanes));
+      if (part.scaling == Scaling::kNone) continue;
+      // A run is read with one scale for each key, or for each channel.
+      const bool one_scale = part.group_shift == 0 || 1 << part.group_shift >= kRunWidth;
+      run.direct = run.direct && one_scale && part.nibbles == Nibbles::kNone;
+      run.folded = run.direct && part.group_shift == 0 && !part.offsets && problem_.stream_count == 1;
+      run.scales = part.scaled_by_channel() && !run.folded ? Scales::kPerChannel : Scales::kPerKey;
+    }
+    return runs;
+  }
+
+  static bool in_vectors(const RowPart& part, const Run& run, int channels) {
+    return run.width % channels == 0 && run.part_first % channels == 0 && 1 << part.strip_shift >= channels;
+  }
+
+  // Narrower operands are used only where they hold both queries and codes exactly. Scales apply to the sums.
+  Operands choose_operands(int index) const {
+    const Run& channels = keys_[0].runs[index];
+    const bool int8_queries = problem_.q.dtype == DType::kInt8 && channels.first < problem_.q_width;
+    for (int i = 0; i < problem_.stream_count; ++i) {
+      const Run& run = keys_[i].runs[index];
+      if (!run.direct || run.folded || run.scales == Scales::kPerChannel) return Operands::kFloats;
+    }
+    if (int8_queries) return Operands::kShorts;
+    return kHasPairDot && problem_.compute_type == DType::kBFloat16 ? Operands::kPairs : Operands::kFloats;
+  }
+
+  void choose_order(Runs (&streams)[2]) const {
+    for (int index = 0; index < streams[0].count; ++index) {
+      bool split = true;
+      for (int i = 0; i < problem_.stream_count; ++i) {
+        const Run& run = streams[i].runs[index];
+        split = split && run.direct && part_of(problem_.streams[i], run.part).codes.dtype == DType::kBFloat16;
+      }
+      for (Runs& runs : streams) runs.runs[index].split = split;
+    }
+  }
+
+  static Runs join(const Stream& stream, const Runs& runs, bool Run::*joins) {
+    Runs joined;
+    for (const Run& run : runs) {
+      Run& last = joined.runs[max_of(joined.count - 1, 0)];
+      const int shift = part_of(stream, run.part).group_shift;
+      const bool one_scale =
+          run.scales != Scales::kPerKey || run.folded || last.part_first >> shift == run.part_first >> shift;
+      const bool alike = last.operands == run.operands && last.split == run.split;
+      if (last.*joins && run.*joins && last.part == run.part && alike && one_scale) {
+        last.adjacent = last.adjacent && run.adjacent;
+        last.width += run.width;
+      } else {
+        joined.runs[joined.count++] = run;
+      }
+    }
+    return joined;
+  }
+
+  static void find_key_scales(const Tile& tile, const RowPart& part, int head, const Run& run, float* scales) {
+    const int keys = tile.padded_count();
+    const float unit = run.operands == Operands::kPairs ? 1 : code_unit(part.codes.dtype);
+    if (!scales_by_slot(part)) {
+      const Floats scale = splat(run.folded ? unit : unit * part.scale({0, 0}, head, run.part_first));
+      for (int key = 0; key < keys; key += kLanes) store(scales + key, scale);
+      return;
+    }
+    const char* const* rows = tile.scale_rows[run.part];
+    const int64_t offset = head * part.scales.stride[2] + (run.part_first >> part.group_shift) * part.scales.stride[3];
+    if (part.scales.dtype == kExponentByte) {
+      alignas(kCacheLine) uint32_t exponents[kMaxTile] = {};
+      for (int key = 0; key < keys; ++key) exponents[key] = load_as<uint8_t>(rows[key] + offset);
+      for (int key = 0; key < keys; key += kLanes)
+        store(scales + key, unit * powers_of_two(load_as<Words>(exponents + key)));
+    } else {
+      for (int key = 0; key < keys; ++key) scales[key] = unit * load_scale(rows[key] + offset, part.scales.dtype);
+    }
+  }
+
+  void find_channel_scales(const RowPart& part, int head, const Run& run, int at) {
+    float* scales = codes_.channel_scales + at;
+    float* offsets = codes_.channel_offsets + at;
+    if (part.group_shift == 0) {
+      load_floats(part.scales.at(0, 0, head, run.part_first), DType::kFloat32, part.scales.stride[3], run.width,
+                  scales);
+    } else {
+      for (int c = 0; c < run.width; c += kLanes) store(scales + c, splat(part.scale({0, 0}, head, 0)));
+    }
+    if (part.offsets) {
+      load_floats(part.offsets.at(head, run.part_first), part.offsets.dtype, part.offsets.stride[1], run.width,
+                  offsets);
+    }
+    for (int c = 0; c < run.width; c += kLanes) {
+      store(offsets + c, part.offsets ? load(offsets + c) / code_unit(part.codes.dtype) : Floats{});
+      store(scales + c, load(scales + c) * code_unit(part.codes.dtype));
+    }
+  }
+
+  // Plain, adjacent channels. The last vector is loaded so that it ends with the run, where the row may end too, and
+  // its lanes are then moved down.
+  template <DType kType>
+  void widen(const Tile& tile, const Run& run, int64_t offset) {
+    const int whole = (run.width - 1) / kLanes * kLanes;
+    const Ints sources = lane_indices() + (whole + kLanes - run.width);
+    const int64_t last = int64_t{run.width - kLanes} * kSizeOf<kType>;
+    const char* const* rows = tile.rows[run.part];
+    for (int key = 0, end = tile.padded_count(); key < end; ++key) {
+      const char* row = rows[key] + offset;
+      for (int64_t c = 0; c < whole; c += kLanes) store(decoded_[key] + c, load<kType>(row + c * kSizeOf<kType>));
+      store(decoded_[key] + whole, sources < kLanes ? permute(load<kType>(row + last), sources) : Floats{});
+    }
+  }
+
+  const Codes& decode(const Tile& tile, const Run& run, int head) {
+    const Stream& stream = problem_.streams[tile.stream];
+    const RowPart& part = part_of(stream, run.part);
+    const int within = min_of(run.width, part.width - run.part_first);
+    codes_.vectors = ceil_div(run.width, kLanes);
+    const bool plain = within == run.width && part.scaling == Scaling::kNone && part.contiguous();
+    if (plain && run.part_first + run.width >= kLanes) {
+      const int64_t offset = head * part.codes.stride[2] + part.channel_offset(run.part_first);
+      with_type(part.codes.dtype, [&]<DType kType>() { widen<kType>(tile, run, offset); });
+    } else {
+      for (int key = 0; key < tile.padded_count(); ++key) {
+        const Slot slot = tile.slots[key];
+        float* row = decoded_[key];
+        store(row + (codes_.vectors - 1) * kLanes, Floats{});
+        decode_part(part, slot, head, run.part_first, within, row);
+        if (within < run.width) decode_part(stream.keys.rope, slot, head, 0, run.width - within, row + within);
+      }
+    }
+    codes_.rows = decoded_rows_;
+    codes_.head_offset = 0;
+    codes_.head_stride = 0;
+    codes_.vector_offsets = decoded_offsets_;
+    codes_.type = DType::kFloat32;
+    codes_.scales = Scales::kNone;
+    codes_.split = false;
+    return codes_;
+  }
+
+  alignas(kCacheLine) float decoded_[kMaxTile][kRunWidth];
+  const char* decoded_rows_[kMaxTile];
+  int64_t decoded_offsets_[kRunWidth / kLanes];
+  Codes codes_;
+  const AttentionProblem& problem_;
+  Runs keys_[2];
+  Runs values_[2];
+  Runs streamed_keys_[2];
+  Runs streamed_values_[2];
+  Runs blocked_keys_[2];
+  int64_t offsets_[2][kParts][kMaxWidth / kLanes];
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,130 @@
+#include "cpu/attention/plan.h"
+
+#include <algorithm>
+
+#include "cpu/attention/schedule.h"
+
+namespace attnkit::cpu {
+namespace {
+
+// The header's fields. The entries follow it.
+enum Field : uint8_t { kMagic, kShapes, kLengths, kLengthsHigh, kChecksum, kHeaderSize };
+constexpr int32_t kCpuPlanMagic = 0x31555043;  // "CPU1"
+
+class Hash {
+ public:
+  template <class... Numbers>
+  void add(Numbers... numbers) {
+    for (const int number : {numbers...}) {
+      state_ = (state_ ^ static_cast<uint32_t>(number)) * 0x9E3779B97F4A7C15;
+      state_ ^= state_ >> 29;
+    }
+  }
+  int32_t low() const { return static_cast<int32_t>(state_); }
+  int32_t high() const { return static_cast<int32_t>(state_ >> 32); }
+
+ private:
+  uint64_t state_ = 1;
+};
+
+int distinct_heads(const AttentionProblem& problem, const Stream& stream) {
+  return stream.lens.stride[1] != 0 ? problem.kv_heads : 1;
+}
+
+// A stream with index lists counts by their width alone, here and below, so one plan serves both index modes.
+Hash hash_shapes(const AttentionProblem& problem) {
+  Hash hash;
+  hash.add(problem.queries.requests, problem.heads, problem.kv_heads, problem.key_width);
+  for (int i = 0; i < problem.stream_count; ++i) {
+    const Stream& stream = problem.streams[i];
+    stream.indices ? hash.add(stream.topk) : hash.add(stream.left, stream.right, stream.ratio);
+  }
+  return hash;
+}
+
+Hash hash_lengths(const AttentionProblem& problem) {
+  Hash hash;
+  for (int request = 0; request < problem.queries.requests; ++request) {
+    hash.add(problem.queries.span(request).used);
+    for (int i = 0; i < problem.stream_count; ++i) {
+      const Stream& stream = problem.streams[i];
+      for (int head = 0; !stream.indices && head < distinct_heads(problem, stream); ++head) {
+        const KeySpan keys = stream.span(request, head);
+        hash.add(keys.start, keys.length, keys.tokens);
+      }
+    }
+  }
+  return hash;
+}
+
+int32_t checksum(const PlanEntry* entries, int requests) {
+  Hash hash;
+  for (int i = 0; i < requests; ++i) hash.add(entries[i].request, entries[i].keys);
+  return hash.low();
+}
+
+int typical_keys(const AttentionProblem& problem, int request) {
+  const TokenSpan tokens = problem.queries.span(request);
+  int keys = 0;
+  for (int i = 0; tokens.used > 0 && i < problem.stream_count; ++i) {
+    const Stream& stream = problem.streams[i];
+    int most = stream.topk;
+    for (int head = 0; !stream.indices && head < distinct_heads(problem, stream); ++head) {
+      most = max_of(most, stream.select(stream.span(request, head), tokens, tokens.used / 2).entries.size());
+    }
+    keys += most;
+  }
+  return keys;
+}
+
+PlanEntry* entries_of(const CpuCall& call, const AttentionProblem& problem) {
+  if (problem.plan_size < plan_size(problem)) {
+    call.fail("plan", "has ", problem.plan_size, " elements, but this call needs ", plan_size(problem));
+  }
+  return reinterpret_cast<PlanEntry*>(problem.plan + kHeaderSize);
+}
+
+}  // namespace
+
+int64_t plan_size(const AttentionProblem& problem) { return kHeaderSize + int64_t{2} * problem.queries.requests; }
+
+void order_requests(const AttentionProblem& problem, PlanEntry* entries) {
+  const int requests = problem.queries.requests;
+  for (int request = 0; request < requests; ++request) entries[request] = {request, typical_keys(problem, request)};
+  const auto rank = [&](PlanEntry entry) {
+    const int64_t rows = int64_t{problem.queries.span(entry.request).used} * problem.group();
+    return std::pair(-min_of<int64_t>(rows, kBlockRows) * entry.keys, entry.request);
+  };
+  std::sort(entries, entries + requests, [&](PlanEntry a, PlanEntry b) { return rank(a) < rank(b); });
+}
+
+void write_plan(const CpuCall& call, const AttentionProblem& problem) {
+  PlanEntry* entries = entries_of(call, problem);
+  order_requests(problem, entries);
+  const Hash lengths = hash_lengths(problem);
+  problem.plan[kMagic] = kCpuPlanMagic;
+  problem.plan[kShapes] = hash_shapes(problem).low();
+  problem.plan[kLengths] = lengths.low();
+  problem.plan[kLengthsHigh] = lengths.high();
+  problem.plan[kChecksum] = checksum(entries, problem.queries.requests);
+}
+
+const PlanEntry* read_plan(const CpuCall& call, const AttentionProblem& problem) {
+  const PlanEntry* entries = entries_of(call, problem);
+  const int requests = problem.queries.requests;
+  if (problem.plan[kMagic] != kCpuPlanMagic) call.fail("plan", "holds no plan for the CPU: make one first");
+  if (problem.plan[kShapes] != hash_shapes(problem).low()) {
+    call.fail("plan", "was made for another batch size, head count, width, window, ratio or top-k");
+  }
+  const Hash lengths = hash_lengths(problem);
+  if (problem.plan[kLengths] != lengths.low() || problem.plan[kLengthsHigh] != lengths.high()) {
+    call.fail("plan", "is stale: it was made for other lengths");
+  }
+  const auto sound = [&](PlanEntry entry) { return Range{0, requests}.contains(entry.request) && entry.keys >= 0; };
+  if (problem.plan[kChecksum] != checksum(entries, requests) || !std::all_of(entries, entries + requests, sound)) {
+    call.fail("plan", "was changed after it was made");
+  }
+  return entries;
+}
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,167 @@
+#include "cpu/attention/schedule.h"
+
+#include <algorithm>
+
+namespace attnkit::cpu {
+namespace {
+
+constexpr int kSharedPartialsPerThread = 8;
+constexpr int kPaddingTokensPerTask = 64;
+
+// In multiply-adds: about what it costs to wake a thread.
+constexpr double kLeastTask = 1 << 19;
+
+// A request's rows, for one KV head. Tokens that cannot share keys get blocks of their own.
+class RowCut {
+ public:
+  RowCut(const AttentionProblem& problem, int64_t tokens)
+      : rows_(problem.tokens_share_keys() ? tokens * problem.group() : problem.group()),
+        groups_(problem.tokens_share_keys() ? 1 : tokens) {}
+
+  int64_t blocks() const { return groups_ * ceil_div(rows_, kBlockRows); }
+  int widest() const { return static_cast<int>(min_of<int64_t>(rows_, kBlockRows)); }
+
+  void locate(int64_t index, Block& block) const {
+    const int64_t per_group = ceil_div(rows_, kBlockRows);
+    const int64_t first = index % per_group * kBlockRows;
+    block.first_row = index / per_group * rows_ + first;
+    block.rows = static_cast<int>(min_of<int64_t>(rows_ - first, kBlockRows));
+    block.row_blocks = blocks();
+  }
+
+ private:
+  int64_t rows_;
+  int64_t groups_;
+};
+
+// A slot's KV heads usually lie side by side, so a block with few rows takes several and reads memory in long spans.
+int most_heads_per_block(const AttentionProblem& problem, int rows) {
+  // Two tiles must fit well within the second-level cache.
+  const int most_channels = kBlockChannels / (problem.compute_type == DType::kFloat32 ? 2 : 1);
+  for (int i = 0; i < problem.stream_count; ++i) {
+    if (problem.streams[i].table.stride[1] != 0 || problem.streams[i].lens.stride[1] != 0) return 1;
+  }
+  const int room = min_of(kBlockRows / padded_rows(max_of(rows, 1)),
+                          max_of(most_channels / (problem.key_width + problem.value_width), 1));
+  return ceil_div(problem.kv_heads, ceil_div(problem.kv_heads, room));
+}
+
+// The multiply-adds of one KV head of one block, with an allowance for reading keys and for starting.
+double head_cost(const AttentionProblem& problem, const RowCut& cut, int keys) {
+  return (cut.widest() + 8.0) * (keys + 32.0) * (problem.key_width + problem.value_width);
+}
+
+}  // namespace
+
+int segment_count(int64_t keys, int64_t row_blocks) {
+  constexpr int64_t kLongest = 4096;  // sums that run for longer lose accuracy
+  constexpr int64_t kShortest = 256;  // below this, merging costs too much
+  int segments = 1;
+  for (; segments < kMaxSegments; segments *= 2) {
+    const bool feeds_threads = row_blocks * segments < kMaxSegments;
+    const bool worth_merging = keys / segments >= 2 * max_of<int64_t>(kShortest, int64_t{32} * segments);
+    if (keys / segments <= kLongest && !(feeds_threads && worth_merging)) break;
+  }
+  return segments;
+}
+
+Schedule::Regions Schedule::lay_out(const AttentionProblem& problem, int threads, WorkspaceLayout& layout) {
+  const int head_rows = padded_rows(RowCut(problem, problem.queries.extent).widest());
+  const auto rows = static_cast<size_t>(min_of(head_rows * problem.kv_heads, kBlockRows));
+  const size_t partial = size_t{2} * kBlockRows + rows * round_up(problem.value_width, kRunWidth);
+  const int shared = threads > 1 ? threads * kSharedPartialsPerThread : 0;
+  return {.entries = layout.add<PlanEntry>(problem.queries.requests),
+          .shares = layout.add<Share>(problem.queries.requests),
+          .arrivals = layout.add<std::atomic<int>>(shared),
+          .shared_partials = layout.add<float>(partial, shared),
+          .own_partials = layout.add<float>(partial, static_cast<size_t>(threads) * kTreeLevels),
+          .shared_count = shared};
+}
+
+Schedule::Schedule(const AttentionProblem& problem, const PlanEntry* entries, int threads, const Regions& regions,
+                   const Workspace& workspace)
+    : problem_(problem), regions_(regions), workspace_(workspace) {
+  if (!entries) {
+    order_requests(problem, workspace.get(regions.entries));
+    entries = workspace.get(regions.entries);
+  }
+  const auto request_cost = [&](const RowCut& cut, int keys) {
+    return head_cost(problem, cut, keys) * static_cast<double>(cut.blocks()) * problem.kv_heads;
+  };
+  double total = 0;
+  for (int i = 0; i < problem.queries.requests; ++i) {
+    total += request_cost(RowCut(problem, problem.queries.span(entries[i].request).used), entries[i].keys);
+  }
+
+  double remaining = total;
+  int partials = 0;
+  for (int i = 0; i < problem.queries.requests; ++i) {
+    const int request = entries[i].request, keys = entries[i].keys;
+    const TokenSpan tokens = problem.queries.span(request);
+    const RowCut cut(problem, tokens.used);
+    Share share{tasks_, request, most_heads_per_block(problem, cut.widest()), 1, partials};
+    const auto blocks = [&] { return cut.blocks() * ceil_div(problem.kv_heads, share.heads_per_block); };
+
+    // Tasks shrink as the work runs out, so that the threads finish together.
+    const double grain = max_of(max_of(remaining / 2, total / 16) / threads, kLeastTask);
+    const auto too_large = [&] {
+      return threads > 1 && head_cost(problem, cut, keys) * share.heads_per_block > grain * share.parts;
+    };
+    const auto fits = [&](int64_t parts) { return blocks() * parts <= regions.shared_count - partials; };
+    while (too_large() && share.parts < segment_count(keys, cut.blocks()) && fits(int64_t{2} * share.parts)) {
+      share.parts *= 2;
+    }
+    while (too_large() && share.heads_per_block > 1 && (share.parts == 1 || fits(int64_t{2} * share.parts))) {
+      share.heads_per_block = ceil_div(share.heads_per_block, 2);
+    }
+
+    if (share.parts > 1) partials += static_cast<int>(blocks() * share.parts);
+    tasks_ += blocks() * share.parts + ceil_div(tokens.owned - tokens.used, kPaddingTokensPerTask);
+    remaining -= request_cost(cut, keys);
+    workspace.get(regions.shares)[i] = share;
+  }
+  std::uninitialized_value_construct_n(workspace.get(regions.arrivals), partials);
+  const double clearing = static_cast<double>(problem.queries.total()) * problem.heads * problem.value_width;
+  workers_ =
+      static_cast<int>(std::min({1 + (total + clearing) / kLeastTask, 1.0 * threads, static_cast<double>(tasks_)}));
+}
+
+bool Schedule::take(Task& task) {
+  int64_t index = next_.fetch_add(1, std::memory_order_relaxed);
+  if (index >= tasks_) return false;
+  const Share* shares = workspace_.get(regions_.shares);
+  const Share& share =
+      std::ranges::upper_bound(shares, shares + problem_.queries.requests, index, {}, &Share::first_task)[-1];
+  index -= share.first_task;
+
+  const TokenSpan tokens = problem_.queries.span(share.request);
+  const RowCut cut(problem_, tokens.used);
+  task = {.block = {.request = share.request, .tokens = tokens}};
+  const int64_t computing = cut.blocks() * ceil_div(problem_.kv_heads, share.heads_per_block) * share.parts;
+  if (index >= computing) {
+    const int first = tokens.used + static_cast<int>(index - computing) * kPaddingTokensPerTask;
+    task.padding = {first, min_of(first + kPaddingTokensPerTask, tokens.owned)};
+    return true;
+  }
+  task.parts = share.parts;
+  task.part = static_cast<int>(index % share.parts);
+  if (share.parts > 1) task.first_partial = share.first_partial + static_cast<int>(index) - task.part;
+  index /= share.parts;
+  // Neighbouring tasks read the same KV heads, and under a causal mask the last rows take longest.
+  const int first_head = static_cast<int>(index / cut.blocks()) * share.heads_per_block;
+  task.block.kv_heads = {first_head, min_of(first_head + share.heads_per_block, problem_.kv_heads)};
+  cut.locate(cut.blocks() - 1 - index % cut.blocks(), task.block);
+  return true;
+}
+
+bool Schedule::arrive(const Task& task, int parts) {
+  return workspace_.get(regions_.arrivals)[task.first_partial].fetch_add(1, std::memory_order_acq_rel) == parts - 1;
+}
+
+float* Schedule::shared_partial(int index) const { return workspace_.get(regions_.shared_partials, index); }
+
+float* Schedule::own_partial(int worker, int level) const {
+  return workspace_.get(regions_.own_partials, worker * kTreeLevels + level);
+}
+
+}  // namespace attnkit::cpu

@@ -1,0 +1,99 @@
+// Cuts an attention problem into tasks, and deals them out.
+//
+// A request's query rows are cut into blocks, and a block's keys into a power of two of segments whose results merge
+// as a binary tree. Both cuts follow from the request's own shape, and they fix the arithmetic. The thread count and
+// the rest of the batch decide only how many KV heads a task takes, and whether it takes the whole tree or a subtree.
+#pragma once
+
+#include <atomic>
+
+#include "cpu/attention/plan.h"
+#include "cpu/runtime/workspace.h"
+
+namespace attnkit::cpu {
+
+constexpr int kBlockRows = 64;
+constexpr int kTreeLevels = 7;
+constexpr int kMaxSegments = 1 << (kTreeLevels - 1);
+
+// Rows are processed this many channels at a time.
+constexpr int kRunWidth = 64;
+
+// What some rows of one KV head take of a block's kBlockRows, on any kernel set.
+ATTNKIT_INLINE constexpr int padded_rows(int rows) { return round_up(rows, rows <= 8 ? 4 : 16); }
+
+// A block takes KV heads until they have this many channels of keys and values together.
+constexpr int kBlockChannels = 2048;
+
+// The segments of a block that selects `keys` keys, in a request with `row_blocks` blocks for each KV head.
+int segment_count(int64_t keys, int64_t row_blocks);
+
+// The same query rows of some adjacent KV heads. A KV head's row r is head r % group of token r / group.
+struct Block {
+  int request = 0;
+  TokenSpan tokens;
+  Range kv_heads;
+  int64_t first_row = 0;
+  int rows = 0;
+  int64_t row_blocks = 0;
+};
+
+struct Task {
+  Block block;
+  Range padding;  // if not empty, the task only clears these tokens of the block's request
+
+  // The block's tree is dealt out as this many subtrees, or as its segments if they are fewer. Then subtree i leaves
+  // its result in Schedule::shared_partial(first_partial + i).
+  int parts = 1;
+  int part = 0;
+  int first_partial = 0;
+};
+
+class Schedule {
+ public:
+  // How one request is cut.
+  struct Share {
+    int64_t first_task = 0;
+    int request = 0;
+    int heads_per_block = 1;
+    int parts = 1;
+    int first_partial = 0;
+  };
+
+  // The memory of a call, from shapes alone.
+  struct Regions {
+    Region<PlanEntry> entries;
+    Region<Share> shares;
+    Region<std::atomic<int>> arrivals;
+    Region<float> shared_partials;
+    Region<float> own_partials;
+    int shared_count = 0;
+  };
+  static Regions lay_out(const AttentionProblem& problem, int threads, WorkspaceLayout& layout);
+
+  // `entries` may be null, for a call that brought no plan.
+  Schedule(const AttentionProblem& problem, const PlanEntry* entries, int threads, const Regions& regions,
+           const Workspace& workspace);
+
+  int workers() const { return workers_; }
+
+  // False once all tasks are taken.
+  bool take(Task& task);
+
+  // Says that a subtree is done. True for the last of a block's `parts` to arrive, which then sees all their results.
+  bool arrive(const Task& task, int parts);
+
+  // Room for the result of a block over some of its keys.
+  float* shared_partial(int index) const;
+  float* own_partial(int worker, int level) const;
+
+ private:
+  const AttentionProblem& problem_;
+  const Regions& regions_;
+  const Workspace& workspace_;
+  int64_t tasks_ = 0;
+  int workers_ = 1;
+  alignas(kCacheLine) std::atomic<int64_t> next_ = 0;
+};
+
+}  // namespace attnkit::cpu

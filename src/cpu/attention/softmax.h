@@ -1,0 +1,264 @@
+// The online softmax: turns a slice's scores into weights, in place, and merges and stores results.
+#pragma once
+
+#include "cpu/attention/block.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// A block's result over some of its keys. For each row, with r its largest score, the sums of exp(score - r) and of
+// exp(score - r) * value.
+class Partial {
+ public:
+  Partial(float* memory, const BlockRows& block, int value_width)
+      : memory_(memory), rows_(block.padded_rows()), runs_(ceil_div(value_width, kRunWidth)) {}
+
+  float* references() const { return memory_; }
+  float* totals() const { return memory_ + kBlockRows; }
+  float* values(int run, int row) const { return memory_ + 2 * kBlockRows + (run * rows_ + row) * kRunWidth; }
+  int64_t run_pitch() const { return int64_t{rows_} * kRunWidth; }
+
+  void clear() const {
+    for (int row = 0; row < kBlockRows; row += kLanes) {
+      store(references() + row, splat(-kInfinity));
+      store(totals() + row, Floats{});
+    }
+    memset(values(0, 0), 0, sizeof(float) * runs_ * rows_ * kRunWidth);
+  }
+
+  void merge(const Partial& later) const {
+    alignas(kCacheLine) float own_factors[kBlockRows];
+    alignas(kCacheLine) float later_factors[kBlockRows];
+    for (int row = 0; row < rows_; row += kLanes) {
+      const Floats largest = max(load(references() + row), load(later.references() + row));
+      const Floats own = exp(load(references() + row) - finite_reference(largest));
+      const Floats other = exp(load(later.references() + row) - finite_reference(largest));
+      store(references() + row, largest);
+      store(totals() + row, multiply_add(load(totals() + row), own, load(later.totals() + row) * other));
+      store(own_factors + row, own);
+      store(later_factors + row, other);
+    }
+    for (int run = 0; run < runs_; ++run) {
+      for (int row = 0; row < rows_; ++row) {
+        float* to = values(run, row);
+        const float* from = later.values(run, row);
+        const Floats own = splat(own_factors[row]);
+        const Floats other = splat(later_factors[row]);
+        for (int c = 0; c < kRunWidth; c += kLanes)
+          store(to + c, multiply_add(load(to + c), own, load(from + c) * other));
+      }
+    }
+  }
+
+  void store_results(const AttentionProblem& problem, const BlockRows& block, const Runs& runs) const {
+    alignas(kCacheLine) float result[kMaxWidth];
+    for (int index = 0; index < rows_; ++index) {
+      if (block.is_padding[index]) continue;
+      const QueryRow row = block.rows[index];
+      const SoftmaxTotal total{references()[index], totals()[index]};
+      // A constant false lets the compiler drop the logarithm.
+      const float factor = problem.lse || problem.max_scores ? problem.finish(row, total, total.reference)
+                                                             : problem.finish(row, total, total.reference, false);
+      for (int run = 0; run < runs_; ++run) {
+        for (int c = 0; c < kRunWidth; c += kLanes) {
+          store(result + run * kRunWidth + c, total.sum == 0 ? Floats{} : load(values(run, index) + c) * factor);
+        }
+        const Run& stored = runs.runs[run];
+        for (int c = 0; stored.split && c < kRunWidth; c += kTwin) unsplit_twin(result + stored.first + c);
+        if (stored.folded && total.sum != 0) {
+          apply_folded_scales(problem.streams[0], stored, row.head / problem.group(), result + stored.first);
+        }
+      }
+      const View& out = problem.out;
+      store_floats(out.at(row.request, row.token, row.head), out.dtype, out.stride[3], problem.value_width, result);
+    }
+  }
+
+  // What to subtract from scores whose largest is given: -inf less itself would be NaN.
+  ATTNKIT_INLINE static Floats finite_reference(Floats largest) { return largest == -kInfinity ? Floats{} : largest; }
+
+ private:
+  float* memory_;
+  int rows_;
+  int runs_;
+};
+
+class Softmax {
+ public:
+  // Weights are made for a multiple of this many keys, and are 0 past the tile's end.
+  static constexpr int kKeys = 8;
+
+  Softmax(const AttentionProblem& problem, const BlockRows& block) : problem_(problem), block_(block) {}
+
+  void start() {
+    for (int column = 0; column < block_.slices * block_.columns; column += kLanes) {
+      store(references_ + column, splat(-kInfinity));
+      store(totals_ + column, Floats{});
+    }
+  }
+
+  // By column: the factors that bring a slice's running sums to the reference of the weights last made.
+  const float* corrections(int slice) const { return corrections_ + slice * block_.columns; }
+
+  // With kPairs, the weights of keys 2k and 2k + 1 end up together where the scores of key k were.
+  template <Operands kOperands>
+  void make_weights(const Tile& tile, int slice, float* scores) {
+    const int keys = round_up(tile.count, kKeys);
+    if (tile.stream == 0 && problem_.modifies_scores()) modify(tile, slice, scores);
+    const Range common = block_.common[tile.stream];
+    if (keys > tile.count || tile.entries.begin < common.begin || tile.entries.begin + keys > common.end)
+      hide(tile, slice, scores);
+
+    const int64_t step = block_.columns;
+    const int vectors = keys / block_.keys_per_vector();
+    for (int column = 0; column < step; column += kLanes) {
+      float* at = scores + column;
+      const int state = slice * block_.columns + column;
+      const Floats previous = load(references_ + state);
+      Floats largest = previous;
+      for (int i = 0; i < vectors; i += 2) {
+        largest = max(largest, max(load(at + i * step), load(at + (i + 1) * step)));
+      }
+      if (block_.is_streamed) largest = across_keys(largest);
+      const Floats reference = Partial::finite_reference(largest);
+      Floats total{};
+      for (int i = 0; i < vectors; i += 2) {
+        const Floats even = quick_exp(load(at + i * step) - reference);
+        const Floats odd = quick_exp(load(at + (i + 1) * step) - reference);
+        total += even + odd;
+        if constexpr (kOperands == Operands::kPairs) {
+          store_as(at + i / 2 * step, round_to_pairs(even, odd));
+        } else {
+          store(at + i * step, even);
+          store(at + (i + 1) * step, odd);
+        }
+      }
+      const Floats correction = exp(previous - reference);
+      store(corrections_ + state, correction);
+      store(references_ + state, largest);
+      store(totals_ + state, multiply_add(load(totals_ + state), correction, total));
+    }
+  }
+
+  void finish(const Partial& partial) const {
+    for (int slice = 0; slice < block_.slices; ++slice) {
+      for (int row = 0; row < block_.stride; ++row) {
+        const int first = slice * block_.columns;
+        float total = 0;
+        for (int column = row; column < block_.columns; column += block_.stride) total += totals_[first + column];
+        partial.references()[slice * block_.stride + row] = references_[first + row];
+        partial.totals()[slice * block_.stride + row] = total;
+      }
+    }
+  }
+
+ private:
+  // In a streamed slice: the largest of each row's lanes.
+  template <int kBit = streamed::kRows>
+  ATTNKIT_INLINE static Floats across_keys(Floats x) {
+    if constexpr (kBit < kLanes) return across_keys<2 * kBit>(max(x, shuffle<lanes::across<kBit>>(x, x)));
+    return x;
+  }
+
+  // Replaces each vector of scores by change(scores, its first column, its first key, each lane's key's position).
+  template <class Change>
+  ATTNKIT_INLINE void transform(const Tile& tile, int slice, int keys, float* scores, Change change) const {
+    const Ints first_keys = tile.entries.begin + (block_.is_streamed ? lane_indices() / streamed::kRows : Ints{});
+    const int columns = block_.columns;
+    const int stride = block_.stride;
+    const int keys_per_vector = block_.keys_per_vector();
+    for (int column = 0; column < columns; column += kLanes) {
+      for (int key = 0; key < keys; key += keys_per_vector) {
+        float* at = scores + key * stride + column;
+        store(at, change(load(at), slice * columns + column, key, first_keys + key));
+      }
+    }
+  }
+
+  void hide(const Tile& tile, int slice, float* scores) const {
+    const int last = tile.entries.begin + tile.count;
+    const int* begins = block_.begins[tile.stream];
+    const int* ends = block_.ends[tile.stream];
+    transform(tile, slice, round_up(tile.count, kKeys), scores, [&](Floats x, int column, int, Ints key) {
+      const Ints end = load_as<Ints>(ends + column);
+      x = key >= load_as<Ints>(begins + column) ? x : splat(-kInfinity);
+      return key < (end < last ? end : splat(last)) ? x : splat(-kInfinity);
+    });
+  }
+
+  // AttentionProblem::score, in vectors. No operator combines these with index lists.
+  void modify(const Tile& tile, int slice, float* scores) {
+    if (problem_.slot_bias) {
+      float* biases = terms_[0];
+      for (int key = 0; key < tile.padded_count(); ++key) {
+        biases[key] = problem_.slot_bias.real(tile.slots[key].page, tile.slots[key].offset);
+      }
+      transform(tile, slice, tile.count, scores, [&](Floats x, int column, int key, Ints) {
+        const Floats bias = block_.is_streamed ? streamed::spread(biases + key) : splat(biases[key]);
+        return multiply_add(bias, load(block_.scales + column), x);
+      });
+    }
+    if (const float cap = problem_.softcap; cap > 0) {
+      transform(tile, slice, tile.count, scores,
+                [&](Floats x, int, int, Ints) { return abs(x) > cap * kUncapped ? cap * tanh(x / cap) : x; });
+    }
+    if (problem_.alibi_slopes) {
+      transform(tile, slice, tile.count, scores, [&](Floats x, int column, int, Ints key) {
+        const Floats distance = abs(to_floats(load_as<Ints>(block_.positions + column) - key));
+        return multiply_add(-load(block_.slopes + column), distance, x);
+      });
+    }
+    if (problem_.mask) add_mask(tile, slice, scores);
+  }
+
+  // The mask is [row][key] and the scores are [key][row].
+  void add_mask(const Tile& tile, int slice, float* scores) {
+    const int stride = block_.stride;
+    for (int first = 0; first < stride; first += kLanes) {
+      const int rows = min_of(stride, kLanes);
+      for (int i = 0; i < rows; ++i) {
+        const int position = block_.positions[slice * block_.columns + first + i];
+        load_mask(tile, block_.rows[slice * stride + first + i], position, terms_[i]);
+      }
+      if (block_.is_streamed) {
+        for (int key = 0; key < tile.count; ++key) {
+          for (int i = 0; i < streamed::kRows; ++i) scores[key * streamed::kRows + i] += terms_[i][key];
+        }
+        continue;
+      }
+      for (int key = 0; key < tile.count; key += kLanes) {
+        Floats square[kLanes];
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load(terms_[i] + key);
+        transpose(square);
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          float* at = scores + (key + i) * stride + first;
+          store(at, load(at) + square[i]);
+        }
+      }
+    }
+  }
+
+  void load_mask(const Tile& tile, QueryRow row, int position, float* terms) const {
+    const View& mask = problem_.mask;
+    const int mask_row = problem_.mask_positions ? clamp_to(position, 0, problem_.mask_positions - 1) : row.token;
+    const int count = clamp_to(problem_.mask_width - tile.entries.begin, 0, tile.count);
+    const bool flags = mask.dtype == DType::kBool;
+    const char* from = mask.at(row.request, mask_row, row.head, tile.entries.begin);
+    prefetch(from + 2 * tile.count * mask.stride[3]);
+    load_floats(from, flags ? DType::kInt8 : mask.dtype, mask.stride[3], count, terms);
+    for (int key = 0; flags && key < count; key += kLanes) {
+      store(terms + key, load(terms + key) != 0 ? Floats{} : splat(-kInfinity));
+    }
+    for (int key = count; key < round_up(tile.count, kLanes); ++key) terms[key] = -kInfinity;
+  }
+
+  const AttentionProblem& problem_;
+  const BlockRows& block_;
+  alignas(kCacheLine) float references_[kMaxColumns];
+  alignas(kCacheLine) float totals_[kMaxColumns];
+  alignas(kCacheLine) float corrections_[kMaxColumns];
+  alignas(kCacheLine) float terms_[kLanes][kMaxTile + kLanes];
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,69 @@
+// What the blocked and the streamed products have in common. A slice is the rows of one KV head that a product takes at
+// once. Its scores and weights are [key][row], and its weighted values [run][row][kRunWidth].
+#pragma once
+
+#include "cpu/attention/loader.h"
+#include "cpu/attention/prefetch.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// scores = (first ? 0 : scores) + row_scales * dot(queries, keys), over one run of channels.
+struct ScoreStep {
+  const Codes& keys;
+  int count;  // of keys
+  const float* queries;
+  const float* row_scales;
+  float* scores;
+  int stride;  // the slice's rows, with padding
+  bool first;
+};
+
+// sums = corrections * sums + weights * values, for one run of channels.
+struct ValueStep {
+  const Codes& values;
+  int count;  // of keys
+  const float* weights;
+  const float* corrections;
+  float* sums;
+  int64_t run_pitch;  // from the sums of one kRunWidth channels to those of the next
+  int stride;
+  int rows;
+};
+
+// A twin of keys as operands. Narrow operands take only the first half.
+template <class Reader, Operands kOperands>
+ATTNKIT_INLINE Twin read_keys(const char* row, const Place& at) {
+  if constexpr (kOperands == Operands::kFloats) return Reader::floats(row, at);
+  if constexpr (kOperands == Operands::kPairs) return {bits_as<Floats>(Reader::pairs(row, at))};
+  if constexpr (kOperands == Operands::kShorts) return {bits_as<Floats>(load_int8_as_shorts(row + at.first))};
+}
+
+// Calls visit.template operator()<Reader, operands>(). Only the combinations that the Loader picks are instantiated.
+template <class Visitor>
+ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visitor visit) {
+  with_reader(keys, [&]<class Reader>(Reader) {
+    if constexpr (Reader::kType == DType::kInt8 && Reader::kScales == Scales::kPerKey) {
+      if (operands == Operands::kShorts) return visit.template operator()<Reader, Operands::kShorts>();
+    }
+    if constexpr (kHasPairDot && (Reader::kType == DType::kBFloat16 || Reader::kScales == Scales::kPerKey)) {
+      if (operands == Operands::kPairs) return visit.template operator()<Reader, Operands::kPairs>();
+    }
+    visit.template operator()<Reader, Operands::kFloats>();
+  });
+}
+
+// A tile's products start from zero and join the running sums once, which keeps the rounding error of long sums low.
+template <int kRows, int kVectors>
+ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], const float* corrections, float* sums) {
+  ATTNKIT_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const Floats correction = splat(corrections[row]);
+    ATTNKIT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      float* at = sums + row * kRunWidth + v * kLanes;
+      store(at, multiply_add(load(at), correction, pinned(tile[row][v])));
+    }
+  }
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

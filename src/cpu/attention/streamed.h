@@ -1,0 +1,231 @@
+// Products for slices of four rows, as in GQA decode. Memory limits them, so they convert codes in registers as they
+// come from the cache. The lanes hold channels. They take all the KV heads of a block in one sweep, a few keys at a
+// time, so that they follow the order of memory and each line is still near at hand after its prefetch.
+#pragma once
+
+#include "cpu/attention/steps.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA::streamed {
+
+constexpr int kRows = 4;
+constexpr int kTile = 64;
+constexpr int kSums = kRegisters / 2;  // vectors; the other registers hold codes as they are converted
+
+// Of one KV head. Blocked products pad their rows to whole vectors, and win once they fill them or multiply pairs.
+constexpr int kMostSlices = kLanes == 4 ? 1 : kHasPairDot ? 2 : 3;
+
+// A vector of scores holds all the rows of this many keys.
+constexpr int kKeysPerVector = kLanes / kRows;
+
+constexpr int key_of_lane(int lane) { return lane / kRows; }
+
+// A number for each key, laid out like the scores.
+ATTNKIT_INLINE Floats spread(const float* per_key) {
+  const Floats keys = load(per_key);
+  return shuffle<key_of_lane>(keys, keys);
+}
+
+// The bytes that all heads take in a turn, by which prefetches also lead, and the cache that they fill. Skylake has
+// too few miss buffers to refill its small first-level cache while memory occupies them, so it takes longer turns.
+constexpr int kTurnBytes = kThisSet == KernelSet::kAvx512 ? 64 << 10 : 16 << 10;
+constexpr Level kLeadLevel = kThisSet == KernelSet::kAvx512 ? Level::kSecond : Level::kFirst;
+
+// Asks for as much memory as the loops read. The slices of one head read the same memory, so each asks at only some of
+// its turns, and memory does not rest while the later ones work.
+struct Pace {
+  Prefetches prefetches;
+  uint32_t turns;  // a bit for each that asks, in rotation
+
+  template <int kBytes>
+  ATTNKIT_INLINE void keep() {
+    turns = turns << 1 | turns >> 31;
+    if (turns & 1) prefetches.issue<ceil_div(kBytes, int{kCacheLine}), kLeadLevel>();
+  }
+};
+
+// The slices that a step covers. The step's pointers are those of the first.
+struct Sweep {
+  int heads;
+  int slices_per_head;
+  int keys;         // that each slice takes before the next has its turn: a multiple of kKeyGroup
+  int query_pitch;  // from one slice's queries to the next's
+  int rows;         // of a KV head, without padding
+};
+
+constexpr int kKeyGroup = 8;
+constexpr int kScorePitch = kTile * kRows;
+
+// Calls visit(keys, head, slice, pace).
+template <class Visit>
+ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pending, Visit visit) {
+  constexpr uint32_t kEveryNthBit[] = {0xFFFFFFFF, 0xAAAAAAAA, 0x92492492};
+  Pace pace{pending, kEveryNthBit[sweep.slices_per_head - 1]};
+  const auto [heads, slices_per_head, step, query_pitch, rows] = sweep;
+  for (int first = 0; first < count; first += step) {
+    const Range keys{first, min_of(first + step, count)};
+    for (int head = 0; head < heads; ++head) {
+      for (int i = 0; i < slices_per_head; ++i) visit(keys, head, head * slices_per_head + i, pace);
+    }
+  }
+  pending = pace.prefetches;
+}
+
+// Calls visit.template operator()<rows>() with the rows of a slice to compute. With short vectors, the arithmetic for
+// padding would take longer than memory does.
+template <class Reader, class Visitor>
+ATTNKIT_INLINE void with_used_rows(const Sweep& sweep, Visitor visit) {
+  if constexpr (kLanes < 16 && kSizeOf<Reader::kType> == 2) {
+    if (sweep.rows <= kRows / 2) return visit.template operator()<kRows / 2>();
+  }
+  visit.template operator()<kRows>();
+}
+
+// The queries are [vector][row][lane].
+template <class Reader, Operands kOperands, int kUsed>
+[[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
+  constexpr int kKeys = kSums / kRows;
+  constexpr int kVectors = kOperands == Operands::kFloats ? 2 : 1;
+  constexpr int kTwins = kRegisters == 16 ? 4 : 1;  // to a turn, which must be long enough to hide the loop's own cost
+  const Codes& keys = step.keys;
+  const int64_t twins = keys.twins();
+  const bool by_key = Reader::kScales == Scales::kPerKey && !keys.unit;
+  const auto visit = [&](Range range, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
+    const HeadCodes codes(keys, head);
+    const float* first_query = step.queries + slice * sweep.query_pitch;
+    const float* row_scales = step.row_scales + slice * kLanes;
+    float* scores = step.scores + slice * kScorePitch;
+    for (int64_t first = range.begin; first < range.end; first += kKeys) {
+      const char* rows[kKeys];
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
+      typename VectorEngine<kOperands>::Sums sums[kKeys * kRows] = {};
+      const float* queries = first_query;
+      const auto add_twin = [&](int64_t twin) ATTNKIT_INLINE_LAMBDA {
+        const Place place = Reader::place(codes, twin, 0);
+        Twin channels[kKeys];
+        ATTNKIT_UNROLL
+        for (int key = 0; key < kKeys; ++key) channels[key] = read_keys<Reader, kOperands>(rows[key], place);
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kVectors * kRows; ++i, queries += kLanes) {
+          if (i % kRows >= kUsed) continue;
+          const Floats query = in_register(load(queries));
+          ATTNKIT_UNROLL
+          for (int key = 0; key < kKeys; ++key) {
+            auto& sum = sums[key * kRows + i % kRows];
+            sum = VectorEngine<kOperands>::add(channels[key].half[i / kRows], query, sum);
+          }
+        }
+      };
+      int64_t twin = 0;
+      for (; kTwins > 1 && twin + kTwins <= twins; twin += kTwins) {
+        pace.keep<kTwins * kKeys * Reader::kTwinBytes>();
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kTwins; ++i) add_twin(twin + i);
+      }
+      for (; twin < twins; ++twin) {
+        pace.keep<kKeys * Reader::kTwinBytes>();
+        add_twin(twin);
+      }
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeys; key += kKeysPerVector) {
+        Floats dots = to_floats(sum_each(sums + key * kRows));
+        if (by_key) dots *= spread(keys.key_scales[head] + first + key);
+        float* at = scores + (first + key) * kRows;
+        store(at, multiply_add(dots, load(row_scales), step.first ? Floats{} : load(at)));
+      }
+    }
+  };
+  for_each_slice(sweep, step.count, pending, visit);
+}
+
+inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
+  with_key_reader(step.keys, operands, [&]<class Reader, Operands kOperands>() {
+    with_used_rows<Reader>(sweep, [&]<int kUsed>() { score<Reader, kOperands, kUsed>(step, sweep, pending); });
+  });
+}
+
+// Adds some keys to the sums of kTwins twins of a slice.
+template <class Reader, int kTwins, int kUsed>
+ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, Range keys, int64_t first_twin,
+                                const float* weights, Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
+  constexpr int kKeys = clamp_to(4 * int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
+  Place places[kTwins];
+  ATTNKIT_UNROLL
+  for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(codes, first_twin + twin, codes.offset);
+  const char* const* end = rows + keys.end;
+  rows += keys.begin;
+  weights += keys.begin * kRows;
+  do {
+    pace.keep<kKeys * kTwins * Reader::kTwinBytes>();
+    ATTNKIT_UNROLL
+    for (int key = 0; key < kKeys; ++key, ++rows, weights += kRows) {
+      Twin channels[kTwins];
+      ATTNKIT_UNROLL
+      for (int twin = 0; twin < kTwins; ++twin) channels[twin] = Reader::floats(*rows, places[twin]);
+      ATTNKIT_UNROLL
+      for (int row = 0; row < kUsed; ++row) {
+        const Floats weight = broadcast(weights + row);
+        ATTNKIT_UNROLL
+        for (int v = 0; v < 2 * kTwins; ++v)
+          sums[row][v] = add_product(weight, channels[v / 2].half[v % 2], sums[row][v]);
+      }
+    }
+  } while (rows < end);
+}
+
+// Between its turns a slice's sums wait in `held`, unrounded, so the sweep's shape does not show in a result.
+template <class Reader, int kUsed>
+[[gnu::flatten, gnu::noinline]] void weigh(const ValueStep& step, const Sweep& sweep, float* held,
+                                           Prefetches& pending) {
+  const Codes& values = step.values;
+  const float* weights = step.weights;
+  alignas(kCacheLine) float scaled[kBlockRows * kTile];
+  if (Reader::kScales == Scales::kPerKey && !values.unit) {
+    for (int slice = 0; slice < sweep.heads * sweep.slices_per_head; ++slice) {
+      const float* scales = values.key_scales[slice / sweep.slices_per_head];
+      for (int key = 0; key < round_up(step.count, kKeyGroup); key += kKeysPerVector) {
+        const int at = slice * kScorePitch + key * kRows;
+        store(scaled + at, load(weights + at) * spread(scales + key));
+      }
+    }
+    weights = scaled;
+  }
+
+  const int64_t twins = values.twins();
+  const int count = step.count;
+  const auto visit = [&](Range keys, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
+    const HeadCodes codes(values, head);
+    const char* const* rows = values.rows;
+    const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
+      constexpr int kVectors = 2 * kTwins;
+      float* own = held + (slice * twins + twin) * kUsed * kTwin;
+      Floats sums[kUsed][kVectors];
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kUsed * kVectors; ++i) {
+        sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
+      }
+      weigh_panel<Reader, kTwins>(codes, rows, keys, twin, weights + slice * kScorePitch, sums, pace);
+      if (keys.end < count) {
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
+      } else {
+        const int64_t channel = twin * kTwin;
+        add_to_sums(sums, step.corrections + slice * kLanes,
+                    step.sums + channel / kRunWidth * step.run_pitch + slice * kRows * kRunWidth + channel % kRunWidth);
+      }
+    };
+    constexpr int kTwins = min_of(kSums / 2 / kUsed, kRunWidth / kTwin);
+    int64_t twin = 0;
+    for (; twin + kTwins <= twins; twin += kTwins) panel.template operator()<kTwins>(twin);
+    for (; kTwins > 1 && twin < twins; ++twin) panel.template operator()<1>(twin);
+  };
+  for_each_slice(sweep, step.count, pending, visit);
+}
+
+inline void weigh(const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
+  with_reader(step.values, [&]<class Reader>(Reader) {
+    with_used_rows<Reader>(sweep, [&]<int kUsed>() { weigh<Reader, kUsed>(step, sweep, held, pending); });
+  });
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA::streamed

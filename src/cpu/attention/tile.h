@@ -1,0 +1,126 @@
+// A tile is the next few selected rows of one stream, as addresses.
+#pragma once
+
+#include "cpu/attention/schedule.h"
+#include "cpu/rows/codec.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+constexpr int kMaxTile = 96;
+
+// Segments start at multiples of this, which every tile size divides.
+constexpr int kSegmentUnit = 192;
+
+// The products and the softmax work on whole groups of keys. This is a multiple of every group's size.
+constexpr int kKeyGroups = 24;
+
+enum Part : uint8_t { kMain, kRope, kValues, kParts };
+
+ATTNKIT_INLINE const RowPart& part_of(const Stream& stream, int part) {
+  return part == kMain ? stream.keys.main : part == kRope ? stream.keys.rope : stream.values;
+}
+
+ATTNKIT_INLINE bool scales_by_slot(const RowPart& part) {
+  return part.scales.stride[0] != 0 || part.scales.stride[1] != 0;
+}
+
+// Whether a KV head's rows lie together, as in BNSD and NZ, rather than a slot's heads.
+ATTNKIT_INLINE bool heads_lie_apart(const RowPart& part) {
+  const auto distance = [&](int axis) { return max_of(part.codes.stride[axis], -part.codes.stride[axis]); };
+  const int slot_axis = distance(1) == 0 ? 0 : 1;  // pages of one slot have no stride within them
+  return distance(2) == 0 || distance(2) > distance(slot_axis);
+}
+
+constexpr int kAddresses = kVectorBytes / 8;
+
+// Writes addresses that are a stride apart, a vector at a time, so up to kAddresses - 1 more than asked.
+class Steps {
+ public:
+  ATTNKIT_INLINE explicit Steps(int64_t stride) : leap_(stride * kAddresses) {
+    for (int i = 0; i < kAddresses; ++i) offsets_[i] = i * stride;
+  }
+
+  ATTNKIT_INLINE void write(const char** to, const char* first, int count) const {
+    Addresses addresses = offsets_ + bits_as<uint64_t>(first);
+    for (int i = 0; i < count; i += kAddresses, addresses += leap_) store_as(to + i, addresses);
+  }
+
+ private:
+  using Addresses = uint64_t __attribute__((vector_size(kVectorBytes)));
+  Addresses offsets_{};
+  uint64_t leap_;
+};
+
+struct Tile {
+  int stream = 0;
+  Range entries;  // without index lists, key k is at position entries.begin + k
+  int count = 0;  // of keys: the entries that are not skipped
+
+  // Past `count`, these repeat the last key up to a whole group, so that no unselected row is ever read.
+  Slot slots[kMaxTile];
+  const char* rows[kParts][kMaxTile + kAddresses];        // of KV head 0
+  const char* scale_rows[kParts][kMaxTile + kAddresses];  // likewise, where each slot has scales of its own
+
+  // The keys again, as stretches of consecutive slots. Stretch i starts at key stretch_starts[i].
+  int stretches = 0;
+  int stretch_starts[kMaxTile + 1];
+
+  // As with index lists, and pages of one slot.
+  ATTNKIT_INLINE bool is_scattered() const { return stretches == count; }
+  ATTNKIT_INLINE int padded_count() const { return round_up(count, kKeyGroups); }
+
+  void take_positions(const Stream& from, const KeySpan& span) {
+    int taken = 0;
+    for (stretches = 0; taken < entries.size(); ++stretches) {
+      const Slot slot = from.locate(span, entries.begin + taken);
+      if (!slot) break;
+      stretch_starts[stretches] = taken;
+      const int length = min_of(entries.size() - taken, from.keys.page_size - slot.offset);
+      for (int i = 0; i < length; ++i) slots[taken + i] = {slot.page, slot.offset + i};
+      taken += length;
+    }
+    find_rows(from, taken);
+  }
+
+  void take_indices(const Stream& from, const KeySpan& span, Range visible, int token) {
+    int taken = 0;
+    for (int entry = entries.begin; entry < entries.end; ++entry) {
+      const Slot slot = from.resolve(span, visible, token, entry);
+      stretch_starts[taken] = taken;
+      slots[taken] = slot;
+      taken += slot ? 1 : 0;
+    }
+    stretches = taken;
+    find_rows(from, taken);
+  }
+
+ private:
+  void find_rows(const Stream& from, int taken) {
+    count = stretch_starts[stretches] = taken;
+    const int padded = padded_count();
+    for (int key = taken; key < padded; ++key) slots[key] = slots[taken - 1];
+    for (int part = 0; part < kParts; ++part) {
+      const RowPart& stored = part_of(from, part);
+      if (stored.width == 0) continue;
+      find_addresses(stored.codes, rows[part]);
+      if (scales_by_slot(stored)) find_addresses(stored.scales, scale_rows[part]);
+    }
+  }
+
+  void find_addresses(const View& stored, const char** to) const {
+    const View view = stored;  // a copy cannot alias the stores, so it stays in registers
+    const auto address = [&](int key) { return view.at(slots[key].page, slots[key].offset); };
+    if (is_scattered()) {
+      for (int key = 0, end = count; key < end; ++key) to[key] = address(key);
+    } else {
+      const Steps steps(view.stride[1]);
+      for (int i = 0, end = stretches; i < end; ++i) {
+        const int key = stretch_starts[i];
+        steps.write(to + key, address(key), stretch_starts[i + 1] - key);
+      }
+    }
+    for (int key = count, end = padded_count(); key < end; ++key) to[key] = to[count - 1];
+  }
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,0 +1,147 @@
+#include "cpu/rows/rotations.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+namespace {
+
+constexpr int each_twice(int lane) { return lane / 2; }
+
+// The butterflies between lanes of one vector.
+template <int kBit = 1>
+ATTNKIT_INLINE Floats mix_lanes(Floats x, int width) {
+  if constexpr (kBit < kLanes) {
+    if (kBit >= width) return x;
+    const Floats signs = (lane_indices() & kBit) != 0 ? splat(-1.F) : splat(1.F);
+    return mix_lanes<2 * kBit>(multiply_add(x, signs, shuffle<lanes::across<kBit>>(x, x)), width);
+  }
+  return x;
+}
+
+// The butterflies between vectors that lie `distance` apart, as many of them at once as the row and the registers hold.
+// Each vector first goes through prepare(). Returns the next distance.
+template <int kVectors = 8, class Prepare>
+ATTNKIT_INLINE int mix_vectors(float* row, int width, int distance, Prepare prepare) {
+  if constexpr (kVectors > 1) {
+    if (kVectors * distance > width) return mix_vectors<kVectors / 2>(row, width, distance, prepare);
+  }
+  const int others = (kVectors - 1) * distance;
+  for (int c = 0; c < width; c = (c + kLanes + others) & ~others) {
+    Floats x[kVectors];
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) x[i] = prepare(load(row + c + i * distance));
+    ATTNKIT_UNROLL
+    for (int level = 0; 1 << level < kVectors; ++level) {
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        const int partner = i ^ 1 << level;
+        if (partner < i) continue;
+        const Floats difference = x[i] - x[partner];
+        x[i] += x[partner];
+        x[partner] = difference;
+      }
+    }
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) store(row + c + i * distance, x[i]);
+  }
+  return kVectors * distance;
+}
+
+void load_channels(const View& view, RowIndex at, Range channels, float* to) {
+  load_floats(view.at(at.batch, at.token, at.head, channels.begin), view.dtype, view.stride[3], channels.size(), to);
+}
+
+void store_channels(const View& view, RowIndex at, Range channels, const float* from) {
+  store_floats(view.at(at.batch, at.token, at.head, channels.begin), view.dtype, view.stride[3], channels.size(), from);
+}
+
+void copy_channels(const RowMap& rows, RowIndex at, Range channels, float* scratch) {
+  const View& x = rows.x;
+  const int64_t size = x.dtype == DType::kFloat32 ? 4 : 2;
+  if (x.dtype == rows.out.dtype && x.stride[3] == size && rows.out.stride[3] == size) {
+    memcpy(rows.out.at(at.batch, at.token, at.head, channels.begin), x.at(at.batch, at.token, at.head, channels.begin),
+           channels.size() * size);
+    return;
+  }
+  load_channels(x, at, channels, scratch);
+  store_channels(rows.out, at, channels, scratch);
+}
+
+void rope(const RopeProblem& problem, Range range, float* scratch) {
+  const RowMap& rows = problem.rows;
+  const int pitch = padded_width(rows.width);
+  float* const given = scratch;
+  float* const turned = given + pitch;
+  float* const cos = turned + pitch;
+  float* const sin = cos + pitch;
+  const Range rotary{problem.first, problem.first + 2 * problem.pairs};
+  const Range rest = rotary.begin == 0 ? Range{rotary.end, rows.width} : Range{0, rotary.begin};
+  for (int row = range.begin; row < range.end;) {
+    RowIndex at = rows.index(row);
+    const RowIndex angles{at.batch, at.token, problem.table_row(at)};
+    load_channels(problem.cos, angles, {0, problem.pairs}, cos);
+    load_channels(problem.sin, angles, {0, problem.pairs}, sin);
+    for (; at.head < rows.heads && row < range.end; ++at.head, ++row) {
+      if (!rows.in_place()) copy_channels(rows, at, rest, given);
+      load_channels(rows.x, at, rotary, given);
+      turn_pairs(problem.pairing, problem.pairs, cos, sin, problem.sin_sign, given, turned);
+      store_channels(rows.out, at, rotary, turned);
+    }
+  }
+}
+
+void hadamard(const RowMap& rows, Range range, float* scratch) {
+  for (int row = range.begin; row < range.end; ++row) {
+    const RowIndex at = rows.index(row);
+    load_channels(rows.x, at, {0, rows.width}, scratch);
+    hadamard_in_place(scratch, rows.width);
+    store_channels(rows.out, at, {0, rows.width}, scratch);
+  }
+}
+
+}  // namespace
+
+void turn_pairs(Pairing pairing, int pairs, const float* cos, const float* sin, float sin_sign, const float* from,
+                float* to) {
+  if (pairing == Pairing::kAdjacent) {
+    const Floats signs = (lane_indices() & 1) != 0 ? splat(sin_sign) : splat(-sin_sign);
+    for (int c = 0; c < 2 * pairs; c += kLanes) {
+      const Floats x = load(from + c);
+      const Floats cosines = shuffle<each_twice>(load(cos + c / 2), x);
+      const Floats sines = shuffle<each_twice>(load(sin + c / 2), x) * signs;
+      store(to + c, multiply_add(shuffle<lanes::across<1>>(x, x), sines, x * cosines));
+    }
+    return;
+  }
+  // The second half comes last, as the first may spill into it.
+  for (int half = 0; half < 2; ++half) {
+    const int own = half * pairs;
+    const float sign = half == 0 ? -sin_sign : sin_sign;
+    for (int m = 0; m < pairs; m += kLanes) {
+      const Floats partner = load(from + pairs - own + m);
+      store(to + own + m, multiply_add(partner, load(sin + m) * sign, load(from + own + m) * load(cos + m)));
+    }
+  }
+}
+
+void hadamard_in_place(float* row, int width) {
+  // Scaling first keeps the sums from overflowing where the result does not.
+  const float scale = 1 / sqrtf(static_cast<float>(width));
+  if (width < kLanes) return store(row, mix_lanes(load(row) * scale, width));
+  int distance = mix_vectors(row, width, kLanes, [=](Floats x) { return mix_lanes(x * scale, kLanes); });
+  while (distance < width) distance = mix_vectors(row, width, distance, [](Floats x) { return x; });
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
+
+namespace attnkit::cpu {
+
+template <>
+void rope_rows<ATTNKIT_ISA::kThisSet>(const RopeProblem& problem, Range rows, float* scratch) {
+  ATTNKIT_ISA::rope(problem, rows, scratch);
+}
+
+template <>
+void hadamard_rows<ATTNKIT_ISA::kThisSet>(const HadamardProblem& problem, Range rows, float* scratch) {
+  ATTNKIT_ISA::hadamard(problem.rows, rows, scratch);
+}
+
+}  // namespace attnkit::cpu

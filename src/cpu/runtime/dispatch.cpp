@@ -1,0 +1,133 @@
+#include "cpu/runtime/dispatch.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+#if defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+namespace attnkit::cpu {
+namespace {
+
+constexpr const char* kCapVariable = "ATTNKIT_CPU_ISA";
+
+#if defined(__x86_64__)
+// Clang 14's __builtin_cpu_supports does not know it.
+bool has_f16c() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) != 0;
+}
+#endif
+
+bool processor_has(KernelSet set) {
+  switch (set) {
+    case KernelSet::kPortable:
+#if defined(__aarch64__)
+    case KernelSet::kNeon:
+#endif
+      return true;
+#if defined(__x86_64__)
+    case KernelSet::kAvx2:
+      return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+    case KernelSet::kAvx512:
+      return processor_has(KernelSet::kAvx2) && __builtin_cpu_supports("avx512f") &&
+             __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+             __builtin_cpu_supports("avx512vl");
+    case KernelSet::kAvx512Vnni:
+      return processor_has(KernelSet::kAvx512) && __builtin_cpu_supports("avx512vnni");
+    case KernelSet::kAvx512Bf16:
+      return processor_has(KernelSet::kAvx512Vnni) && __builtin_cpu_supports("avx512bf16");
+#endif
+#if defined(__aarch64__) && defined(__linux__)
+    case KernelSet::kNeonBf16:
+      return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#endif
+    default:
+      return false;
+  }
+}
+
+// Intel's bfloat16 dot product is slower than widening its operands and multiplying those.
+bool has_slow_pair_dot() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+// The sets that calls may use, best first. The environment is read once.
+class UsableSets {
+ public:
+  static const UsableSets& get(const char* operator_name) {
+    static const UsableSets sets(operator_name);
+    return sets;
+  }
+
+  const KernelSet* begin() const { return sets_.data(); }
+  const KernelSet* end() const { return sets_.data() + count_; }
+
+ private:
+  explicit UsableSets(const char* operator_name) {
+    const char* cap = std::getenv(kCapVariable);  // NOLINT(concurrency-mt-unsafe)
+    const bool capped = cap && *cap;
+    const auto* highest = capped ? std::ranges::find(kSetNames, cap) : &kSetNames.back();
+    if (highest == kSetNames.end()) {
+      std::string problem = std::string("is \"") + cap + "\", expected one of";
+      for (const std::string_view name : kSetNames) problem.append(" ").append(name);
+      throw ArgumentError(operator_name, kCapVariable, problem);
+    }
+    for (auto index = highest - kSetNames.begin(); index >= 0; --index) {
+      if (const auto set = static_cast<KernelSet>(index); processor_has(set)) sets_.at(count_++) = set;
+    }
+    if (!capped && sets_[0] == KernelSet::kAvx512Bf16 && has_slow_pair_dot()) std::swap(sets_[0], sets_[1]);
+  }
+
+  std::array<KernelSet, kSetNames.size()> sets_{};
+  size_t count_ = 0;
+};
+
+std::string_view name_of(KernelSet set) { return kSetNames.at(static_cast<size_t>(set)); }
+
+std::string processor_name() {
+#if defined(__x86_64__)
+  constexpr unsigned kBrandLeaf = 0x80000002;
+  std::array<unsigned, 13> words{};  // the last one ends the string
+  for (size_t i = 0; i < 3; ++i) {
+    __get_cpuid(kBrandLeaf + i, &words.at(4 * i), &words.at(4 * i + 1), &words.at(4 * i + 2), &words.at(4 * i + 3));
+  }
+  const std::string brand = reinterpret_cast<const char*>(words.data());
+  const size_t first = brand.find_first_not_of(' ');
+  return first == std::string::npos ? "x86-64 CPU" : brand.substr(first, brand.find_last_not_of(' ') + 1 - first);
+#elif defined(__aarch64__)
+  return "AArch64 CPU";
+#else
+  return "CPU";
+#endif
+}
+
+}  // namespace
+
+KernelSet kernel_set(const CpuCall& call) {
+  const UsableSets& usable = UsableSets::get(call.operator_name);
+  const std::string_view wanted = call.context.kernel_set;
+  for (const KernelSet set : usable) {
+    if (wanted.empty() || wanted == name_of(set)) return set;
+  }
+  std::string names;
+  for (const KernelSet set : usable) names.append(names.empty() ? "" : " or ").append(name_of(set));
+  call.fail("kernel_set", "is \"", wanted, "\", expected ", names, " on this CPU");
+}
+
+DeviceInfo describe_device() {
+  DeviceInfo info{{}, processor_name(), {}};
+  for (const KernelSet set : UsableSets::get("devices")) info.kernel_sets.emplace_back(name_of(set));
+  return info;
+}
+
+}  // namespace attnkit::cpu

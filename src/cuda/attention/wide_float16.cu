@@ -1,4 +1,0 @@
-// One family and type to a file, so that they compile in parallel.
-#include "cuda/attention/tilings.cuh"
-
-template std::span<const attnkit::cuda::Kernel> attnkit::cuda::wide_kernels<attnkit::DType::kFloat16>();
