@@ -8,50 +8,41 @@ import torch
 from helpers import FP16, FP32
 from small_models import VOCABULARY, small_model
 
-import attnkit
-from attnkit.integrations.transformers import _gqa, _mla, _pages, _v4, accelerate
+from attnkit.integrations.transformers import _page_table, _pools, accelerate, explain
 
 # One of each way to attend.
 KINDS = ["llama", "gpt_oss", "deepseek_v3", "deepseek_v32", "deepseek_v4"]
-OPERATORS = {
-    _gqa: ["write_kv", "paged_attention"],
-    _mla: ["mla_preprocess", "mla_attention", "mla_expand", "attention", "index_topk", "sparse_mla_attention"],
-    _v4: ["compress_kv", "index_topk", "sparse_mla_attention"],
-}
 
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
     """So that short texts cross many pages, and an unwritten row is NaN."""
 
-    def poisoned_pool(*args):
-        pool = new_pool(*args)
-        for part in _pages._parts(pool).values():
-            part.view(torch.uint8).fill_(255)
-        return pool
+    def poisoned_move(pools, kept, capacity):
+        move(pools, kept, capacity)
+        for pool in pools.caches:
+            for part in _pools.parts(pool).values():
+                part[len(kept) :].view(torch.uint8).fill_(255)
 
-    new_pool = _pages.new_pool
-    monkeypatch.setattr(_pages, "PAGE_SIZE", 4)
-    monkeypatch.setattr(_pages, "new_pool", poisoned_pool)
+    def forget_tables():
+        for edit in (_page_table.empty, _page_table.grown):
+            edit.cache_clear()
+
+    move = _pools.Pools._move
+    monkeypatch.setattr(_page_table, "PAGE_SIZE", 4)
+    monkeypatch.setattr(_pools.Pools, "_move", poisoned_move)
+    forget_tables()
+    yield
+    forget_tables()
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The name of each operator that runs, in order. Planning does not count."""
-    seen = []
+def operators(model):
+    """Those of the layers' latest calls."""
+    return {path.operator for path in explain(model).values()}
 
-    def recorded(name):
-        def call(*args, **options):
-            if "context" not in options:
-                seen.append(name)
-            return getattr(attnkit, name)(*args, **options)
 
-        return call
-
-    for module, names in OPERATORS.items():
-        for name in names:
-            monkeypatch.setattr(module, name, recorded(name))
-    return seen
+def reasons(model):
+    return " ".join(reason for path in explain(model).values() for reason in path.reasons)
 
 
 def converted(model, device, dtype):
@@ -88,15 +79,25 @@ class Pair:
     @classmethod
     def make(cls, family, backend, dtype=None, cache_dtype=None, **changes):
         """In float32 on the CPU, and float16 where that is not to be had."""
-        own, dtype = small_model(family, **changes), dtype or (FP16 if backend.is_cuda else FP32)
+        return cls.of(small_model(family, **changes), backend, dtype, cache_dtype)
+
+    @classmethod
+    def of(cls, own, backend, dtype=None, cache_dtype=None):
+        dtype = dtype or (FP16 if backend.is_cuda else FP32)
         return cls(own, accelerate(converted(own, backend.device, dtype), cache_dtype=cache_dtype))
+
+    def __iter__(self):
+        return iter((self.own, self.ours))
 
     @property
     def is_exact(self):
         return self.ours.dtype == FP32
 
     def moved(self, inputs):
-        return {name: tensor.to(self.ours.device) for name, tensor in inputs.items()}
+        def move(x):
+            return x.to(self.ours.device, self.ours.dtype if x.is_floating_point() else None)
+
+        return {name: move(value) if torch.is_tensor(value) else value for name, value in inputs.items()}
 
     def assert_close(self, logits, exact):
         found = errors(logits, exact)
@@ -105,6 +106,20 @@ class Pair:
             assert found.max() < 2e-5
         else:  # rounding changes the top-k of a few tokens, and one key of so few is a large error
             assert found.median() < 20 * torch.finfo(self.ours.dtype).eps
+
+    def check_call(self, **inputs):
+        """One call of each model. Returns both results."""
+        ours, theirs = self.ours(**self.moved(inputs)), self.own(**inputs)
+        self.assert_close(ours.logits.detach(), theirs.logits.detach())
+        return ours, theirs
+
+    def check_same_search(self, inputs, new_tokens, **options):
+        """Both models generate. Returns both results."""
+        options |= {"max_new_tokens": new_tokens, "output_logits": True, "return_dict_in_generate": True}
+        ours, theirs = self.ours.generate(**self.moved(inputs), **options), self.own.generate(**inputs, **options)
+        compared = None if self.is_exact else 1  # a near tie may part them
+        self.assert_close(torch.stack(ours.logits[:compared]), torch.stack(theirs.logits[:compared]))
+        return ours, theirs
 
     def generate(self, inputs, new_tokens, **options):
         """Generates with our model. Returns its result, and the unmodified model's logits for each of its tokens."""
@@ -125,5 +140,4 @@ class Pair:
 
 
 def cache_of(result):
-    """transformers 5 has had two names for it."""
-    return result["cache"] if "cache" in result else result["past_key_values"]
+    return result["cache"]

@@ -5,23 +5,20 @@ import copy
 import pytest
 import torch
 import transformers
-from accelerated import KINDS, Pair, cache_of, calls, converted, errors, logits_alone, prompts, small_pages  # noqa: F401
-from helpers import BF16, FP8, FP16, FP32, INT8
-from small_models import VOCABULARY, small_config
+from accelerated import KINDS, Pair, cache_of, converted, errors, logits_alone, operators, prompts, reasons
+from accelerated import small_pages as small_pages
+from helpers import BF16, FP8, FP16, INT8, refused
+from small_models import VOCABULARY
 
 from attnkit import Format
-from attnkit.integrations.transformers import _families, accelerate
 
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # older versions have no other name
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # the name that most programs use
 
-FAMILIES = sorted(_families.LLAMA_STYLE | _families.WHOLE_LAYERS.keys())
-PROMPT = ["attention", "mla_expand"]
-SPARSE = ["index_topk", "sparse_mla_attention"]
-EXPECTED = {
-    **dict.fromkeys(_families.LLAMA_STYLE, ("write_kv", "paged_attention")),
-    **dict.fromkeys(_families.WHOLE_LAYERS, (*PROMPT, "mla_preprocess", "mla_attention")),
-    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], ("mla_preprocess", *SPARSE)),
-    "deepseek_v4": ("compress_kv", *SPARSE),
+FASTEST = {
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gpt2", "gemma2", "gpt_oss"], "paged_attention"),
+    **dict.fromkeys(["axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "longcat_flash"], "mla_attention"),
+    **dict.fromkeys(["minicpm3", "mistral4", "youtu"], "mla_attention"),
+    **dict.fromkeys(["deepseek_v32", "glm_moe_dsa", "deepseek_v4"], "sparse_mla_attention"),
 }
 REAL_WIDTHS = {
     "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128},
@@ -29,15 +26,21 @@ REAL_WIDTHS = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_tokens_of_a_padded_batch(family, best_backend, calls):  # noqa: F811
+@pytest.mark.parametrize("family", FASTEST)
+def test_greedy_tokens_of_a_padded_batch(family, best_backend):
     """The longest text is over seven times the window, and four times what the top-k covers."""
-    pair, new_tokens = Pair.make(family, best_backend), 8
-    pair.check_greedy(prompts(45, 13, 1), new_tokens)
-    assert set(calls) == set(EXPECTED[family])
-    layers = pair.own.config.num_hidden_layers
-    assert sum(name.endswith("attention") for name in calls) == layers * new_tokens
-    assert "mla_expand" not in calls[2 * layers :]
+    pair = Pair.make(family, best_backend)
+    pair.check_greedy(prompts(45, 13, 1), 8)
+    assert FASTEST[family] in operators(pair.ours) and not reasons(pair.ours)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_step_of_the_commonest_layers_skips_their_forward(family, best_backend, monkeypatch):
+    pair = Pair.make(family, best_backend)
+    cache = cache_of(pair.check_greedy(prompts(9), 2))
+    monkeypatch.setattr(transformers.Cache, "update", None)
+    with torch.no_grad():
+        assert pair.ours(torch.tensor([[5]], device=pair.ours.device), past_key_values=cache).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -68,7 +71,6 @@ def test_beam_search(family, best_backend):
     assert (result.beam_indices.diff() != 0).sum() > 6  # beams do change places
     pair.assert_close(torch.stack(result.logits)[torch.arange(12), result.beam_indices.long()], exact)
     if pair.is_exact:
-        # Some versions of transformers' V4 mind padding, and do not reorder their compressors.
         theirs = pair.own.generate(inputs["input_ids"][1:, -9:], max_new_tokens=12, use_cache=False, **options)
         assert result.sequences[3:, -21:].tolist() == theirs.tolist()
 
@@ -150,10 +152,21 @@ def test_quantised_cache(family, changes, cache_dtype, best_backend):
     result, exact = pair.generate(prompts(22, 9), 6, num_beams=2, num_return_sequences=2, output_scores=True)
     found = errors(torch.stack(result.logits)[torch.arange(6), result.beam_indices.long()], exact)
     assert found.isfinite().all() and 1e-4 < found.median() < {INT8: 2**-5, FP8: 2**-3}[cache_dtype]
-    for pages in cache_of(result).layers[0].history.pages.values():
-        for name, pool in pages.pools.items():
-            assert pool.data.itemsize == 1 or "indexer" in name
-            assert (pool.format is not Format.PLAIN) == bool(changes and cache_dtype == FP8 and pool.data.itemsize == 1)
+    for layer in cache_of(result).layers:
+        for pool in layer.pools.caches:
+            assert pool.data.itemsize == 1
+            assert (pool.format is not Format.PLAIN) == bool(changes and cache_dtype == FP8)
+        if "compressor" in getattr(layer, "compressed_states", ()):
+            assert layer.compressed_states["compressor"].itemsize == 1 and layer.form.format is pool.format
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "kimi_linear", "nemotron_h", "lfm2", "falcon_h1"])
+def test_a_hybrids_attention_gets_quantised_pages(family, best_backend):
+    pair = Pair.make(family, best_backend, cache_dtype=INT8)
+    result, exact = pair.generate(prompts(12, 12), 4)
+    assert 1e-5 < errors(torch.stack(result.logits, dim=1), exact).median() < 2**-5
+    pools = [layer.pools for layer in cache_of(result).layers if hasattr(layer, "pools")]
+    assert pools and all(held.caches[0].data.dtype == INT8 for held in pools) and not reasons(pair.ours)
 
 
 def test_weights_that_change_after_the_call_count(best_backend):
@@ -171,22 +184,41 @@ def test_autocast(family, best_backend):
     assert errors(logits, logits_alone(pair.own, *inputs.values())).median() < 20 * torch.finfo(FP16).eps
 
 
-def test_a_compiled_model(best_backend):
-    pair = Pair.make("llama", best_backend, num_hidden_layers=1)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_compiled_model(family, best_backend):
+    torch.compiler.reset()
+    pair = Pair.make(family, best_backend, num_hidden_layers=1)
     pair.ours.compile(backend="eager")
     pair.check_greedy(prompts(7, 2), 3)
+    assert not reasons(pair.ours)
 
 
-def test_the_decoder_of_a_multimodal_model(best_backend):
-    vision = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    vision = transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4)
-    config = transformers.LlavaConfig(vision_config=vision, text_config=small_config("llama"), image_token_index=3)
-    own = transformers.LlavaForConditionalGeneration(config).eval()
-    pair = Pair(own, converted(own, best_backend.device, FP16 if best_backend.is_cuda else FP32))
-    accelerate(pair.ours.model.language_model)
-    inputs = {"input_ids": torch.tensor([[7, 3, 3, 3, 3, 9]]), "pixel_values": torch.randn(1, 3, 8, 8)}
-    result = pair.ours.generate(
-        **pair.moved(inputs), max_new_tokens=1, output_logits=True, return_dict_in_generate=True
-    )
-    pair.assert_close(result.logits[0], own(**inputs).logits[:, -1].detach())
-    assert cache_of(result).layers[0].history.columns == 6
+@pytest.mark.parametrize("family", KINDS)
+def test_a_static_cache_takes_the_general_path(family, best_backend):
+    pair = Pair.make(family, best_backend)
+    pair.check_greedy(prompts(19, 4), 4, cache_implementation="static", disable_compile=True)
+    assert "read no pages" in reasons(pair.ours)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phimoe", "qwen2_moe", "deepseek_v3"])
+def test_continuous_batching(family, best_backend):
+    """The prompts do not fit one batch, so chunks of them run beside steps of decoding.
+
+    Phi's and Qwen's mixtures have windows that they do not pass to attention.
+    """
+    pair, texts = Pair.make(family, best_backend), [prompts(length)["input_ids"] for length in (40, 3, 17)]
+    search = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    sizes = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=16)
+    results = pair.ours.generate_batch([text[0].tolist() for text in texts], search, sizes)
+    assert operators(pair.ours) == {"attention"}
+    for text, result in zip(texts, results.values(), strict=True):
+        assert len(result.generated_tokens) == 6
+        if pair.is_exact:
+            assert result.generated_tokens == pair.own.generate(text, max_new_tokens=6)[0, -6:].tolist()
+    pair.check_greedy(prompts(9), 2)
+    assert not reasons(pair.ours)
+
+
+def test_continuous_batching_is_refused_where_it_would_lose_the_mask(best_backend):
+    with refused("model", "needs masks"):
+        Pair.make("doge", best_backend).ours.generate_batch([[3, 4]], max_new_tokens=2)

@@ -1,6 +1,5 @@
-"""The paged cache of an accelerated model: its edits, its memory, and what is refused."""
+"""The paged cache of an accelerated model: its edits, its copies, its memory, and what is refused."""
 
-import contextlib
 import copy
 import pickle
 import random
@@ -8,13 +7,14 @@ import random
 import pytest
 import torch
 import transformers
-from accelerated import KINDS, Pair, cache_of, converted, logits_alone, prompts, small_pages  # noqa: F401
-from helpers import FP16, FP32, refused
-from small_models import VOCABULARY, WINDOW, small_model
+from accelerated import KINDS, Pair, cache_of, logits_alone, prompts, reasons
+from accelerated import small_pages as small_pages
+from helpers import INT8, refused
+from small_models import VOCABULARY
 
-from attnkit.integrations.transformers import _pages, accelerate
+from attnkit.integrations.transformers import _page_table
 
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # older versions have no other name
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # the name that most programs use
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v32", "deepseek_v4"])
@@ -48,19 +48,28 @@ def test_random_edits(family, best_backend):
     pair.assert_close(torch.cat(ours), torch.cat(exact))
 
 
-def capacities(result):
-    return {kind: pages.capacity for kind, pages in cache_of(result).layers[0].history.pages.items()}
+def test_a_crop_after_a_fork_restores_each_requests_own_compressor(best_backend):
+    pair, inputs = Pair.make("deepseek_v4", best_backend), prompts(14, 14)
+    cache = transformers.DynamicCache(config=pair.own.config)
+    cache.activate_past_recording()
+    pair.check_greedy(inputs, 1, past_key_values=cache)
+    cache.reorder_cache(torch.tensor([1, 0], device=pair.ours.device))
+    cache.crop(-3)
+    pair.check_greedy({name: x.flip(0) for name, x in inputs.items()}, 3, past_key_values=cache)
+
+
+def rows_held(result):
+    return [layer.table.capacity * _page_table.PAGE_SIZE for layer in cache_of(result).layers]
 
 
 def test_a_window_keeps_only_its_pages(best_backend):
-    found = capacities(Pair.make("gpt_oss", best_backend).check_greedy(prompts(200), 30))
-    assert 229 <= found[1, None] * _pages.PAGE_SIZE <= 1.3 * 229
-    assert found[1, WINDOW] <= 8
+    windowed, full = rows_held(Pair.make("gpt_oss", best_backend).check_greedy(prompts(200), 30))
+    assert windowed <= 32 and 229 <= full <= 1.3 * 229
 
 
 def test_beams_share_their_past(best_backend):
     result, _ = Pair.make("llama", best_backend).generate(prompts(200), 6, num_beams=6)
-    assert capacities(result)[1, None] * _pages.PAGE_SIZE < 2 * 206
+    assert max(rows_held(result)) < 2 * 206
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -68,7 +77,7 @@ def test_cropping_without_notice(family, best_backend):
     pair, inputs = Pair.make(family, best_backend), prompts(30)
     cache = cache_of(pair.check_greedy(inputs, 4))
     if family in ("gpt_oss", "deepseek_v4"):
-        with refused("cache", "activate_past_recording"):
+        with pytest.raises(RuntimeError, match=r"activate_past_recording|recorded history"):
             cache.crop(-20)
         assert cache.get_seq_length() == 33
         cache.reset()
@@ -78,80 +87,108 @@ def test_cropping_without_notice(family, best_backend):
     pair.check_greedy(inputs, 4, past_key_values=cache)
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "deepseek_v4"])
-def test_copies_saving_and_undoing(family, best_backend, tmp_path):
-    pair, inputs = Pair.make(family, best_backend), prompts(9)
-    assert pair.ours.state_dict().keys() == pair.own.state_dict().keys()
-    pair.ours.save_pretrained(tmp_path)
-    assert "attnkit" not in (tmp_path / "config.json").read_text()
-
-    twins = [copy.deepcopy(pair.ours), accelerate(accelerate(copy.deepcopy(pair.ours)))]
-    pair.ours.set_attn_implementation("eager")
-    assert not hasattr(cache_of(pair.check_greedy(inputs, 2)).layers[0], "history")
-    for twin in twins:
-        result = Pair(pair.own, twin).check_greedy(inputs, 2)
-        assert pickle.loads(pickle.dumps(cache_of(result))).layers[0].history.columns == 10
+@pytest.mark.parametrize("family", KINDS)
+def test_a_cache_without_a_config_can_record_its_past(family, best_backend):
+    pair, inputs, cache = Pair.make(family, best_backend), prompts(30), transformers.DynamicCache()
+    cache.activate_past_recording()
+    pair.check_greedy(inputs, 4, past_key_values=cache)
+    cache.crop(-20)
+    pair.check_greedy(inputs, 4, past_key_values=cache)
+    assert not reasons(pair.ours)
 
 
-def test_a_model_with_the_same_config_is_left_alone(best_backend):
-    first = converted(small_model("llama"), best_backend.device, FP16)
-    second = transformers.LlamaForCausalLM(first.config)
-    accelerate(first)
-    assert second(**prompts(3)).logits.isfinite().all()
-    with refused("model", "call accelerate on it too"):
-        transformers.LlamaForCausalLM(first.config)(**prompts(3))
+def test_a_cache_that_is_cropped_to_nothing_starts_again(best_backend):
+    pair = Pair.make("llama", best_backend)
+    cache = cache_of(pair.check_greedy(prompts(6), 2))
+    cache.crop(-7)
+    pair.check_greedy(prompts(5, 9), 2, past_key_values=cache)
 
 
-def with_an_adapter():
-    model = small_model("deepseek_v3")
-    module = model.model.layers[1].self_attn
-    module.q_b_proj = torch.nn.Sequential(module.q_b_proj)
-    return model
+def with_copied_layers(cache):
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    return twin
 
 
-def on_two_devices():
-    model = small_model("llama")
-    model.model.layers[1].to("meta")
-    return model
-
-
-def with_its_own_code():
-    model = small_model("llama")
-    model.model.__class__ = type("RemoteModel", (transformers.LlamaModel,), {"__module__": __name__})
-    return model
-
-
-UNSERVED = {
-    "BloomForCausalLM, whose model_type 'bloom'": lambda: small_model("bloom"),
-    "Gemma3ForCausalLM, .* use_bidirectional_attention": lambda: small_model(
-        "gemma3_text", use_bidirectional_attention=True
-    ),
-    "GPT2LMHeadModel, .* add_cross_attention": lambda: small_model("gpt2", add_cross_attention=True),
-    "1032 channels": lambda: small_model("deepseek_v3", kv_lora_rank=1024),
-    "float64": lambda: small_model("llama").double(),
-    "cpu and meta": on_two_devices,
-    "Sequential as q_b_proj": with_an_adapter,
-    "trust_remote_code": with_its_own_code,
-    "Linear, expected one of transformers' models": lambda: torch.nn.Linear(2, 2),
+COPIES = {
+    "constructor": transformers.DynamicCache,
+    "pairs": lambda cache: transformers.DynamicCache([(layer.keys, layer.values) for layer in cache.layers]),
+    "pickle": lambda cache: pickle.loads(pickle.dumps(cache)),
+    "layers": with_copied_layers,
 }
 
 
-@pytest.mark.parametrize("message", UNSERVED)
-def test_a_model_that_cannot_be_served_is_refused_and_left_as_it_was(message):
-    def attributes():
-        found = [dict(vars(module)) for module in model.modules()]
-        return found, dict(vars(model.config)) if hasattr(model, "config") else None
-
-    model = UNSERVED[message]()
-    before = attributes()
-    with refused("model", message):
-        accelerate(model)
-    assert attributes() == before
+def going_on(result):
+    tokens = torch.cat([result.sequences.cpu(), prompts(*len(result.sequences) * [3])["input_ids"]], dim=1)
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
 
 
-def test_a_bad_cache_type_is_refused():
-    with refused("cache_dtype", "torch.int8"):
-        accelerate(small_model("llama"), cache_dtype=FP32)
+@pytest.mark.parametrize("way", COPIES)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_a_copy_is_whole_and_its_own(family, way, best_backend):
+    pair = Pair.make(family, best_backend)
+    result = pair.check_greedy(prompts(9, 9), 2)
+    twin = COPIES[way](cache_of(result))
+    assert twin.get_seq_length() == 10
+    later = pair.check_greedy(going_on(result), 2, past_key_values=twin)
+    pair.check_greedy(going_on(result), 2, past_key_values=cache_of(result))
+    pair.check_greedy(going_on(later), 2, past_key_values=twin)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("family", ["llama", "deepseek_v4"])
+def test_a_cache_goes_on_in_another_mode(family, mode, best_backend):
+    pair, inputs = Pair.make(family, best_backend), prompts(10)
+    with mode():
+        cache = cache_of(pair.ours.requires_grad_()(pair.moved(inputs)["input_ids"][:, :9]))
+        assert cache.layers[0].keys.shape[0] == 1
+    for taken in (copy.deepcopy(cache), cache):
+        pair.check_greedy(inputs, 2, past_key_values=taken)
+
+
+@pytest.mark.parametrize("family", [*KINDS, "qwen3_5_text"])
+def test_a_cache_passes_between_the_two_models(family, best_backend):
+    if best_backend.is_cuda:
+        pytest.skip("the unmodified model is on the CPU")
+    pair = Pair.make(family, best_backend)
+    unmodified = Pair(pair.own, pair.own)
+    result = unmodified.check_greedy(prompts(21, 21), 2)
+    for taker in (pair, unmodified, pair):
+        result = taker.check_greedy(going_on(result), 3, past_key_values=cache_of(result))
+    assert not reasons(pair.ours)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3"])
+def test_keys_and_values_can_be_read_and_edited(family, best_backend):
+    pair, inputs = Pair.make(family, best_backend), prompts(14, 14)
+    with torch.inference_mode():
+        ours, theirs = map(cache_of, pair.check_call(**inputs))
+        for found, exact in zip(ours, theirs, strict=True):
+            pair.assert_close(torch.cat(found[:2], dim=3), torch.cat(exact[:2], dim=3))
+        for cache in (ours, theirs):
+            cache.layers[0].values[:, :, -2] = 1
+            cache.layers[1].keys = 2 * cache.layers[1].keys
+        token = inputs["input_ids"][:, :1]
+        found = pair.ours(token.to(pair.ours.device), past_key_values=ours).logits
+        pair.assert_close(found, pair.own(token, past_key_values=theirs).logits)
+
+
+def test_keys_that_someone_keeps_outlive_their_pages(best_backend):
+    """Gemma 4 returns them, for its assistant."""
+    pair, inputs = Pair.make("gemma4_text", best_backend), prompts(12)
+    with torch.no_grad():
+        ours, theirs = pair.check_call(**inputs, return_shared_kv_states=True)
+        for _ in range(12):
+            pair.ours(pair.moved(inputs)["input_ids"][:, :1], past_key_values=cache_of(ours))
+    for kind, (keys, _) in theirs.shared_kv_states.items():
+        pair.assert_close(ours.shared_kv_states[kind][0], keys)
+
+
+def test_a_cache_takes_the_type_of_the_model_that_uses_it(best_backend):
+    pair = Pair.make("llama", best_backend)
+    result = pair.check_greedy(prompts(9), 2)
+    Pair.of(pair.own, best_backend, cache_dtype=INT8).generate(going_on(result), 2, past_key_values=cache_of(result))
+    assert cache_of(result).layers[0].pools.caches[0].data.dtype == INT8 and cache_of(result).get_seq_length() == 15
 
 
 def test_bad_calls_are_refused_and_leave_the_cache_usable(best_backend):
@@ -160,62 +197,25 @@ def test_bad_calls_are_refused_and_leave_the_cache_usable(best_backend):
     model, cache, device = pair.ours, cache_of(result), best_backend.device
     token, mask = result.sequences[:, -1:], torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
     for argument, message, changes in [
-        ("attention_mask", r"expected \[2, 7\]", {"attention_mask": mask[:, -1:]}),
-        ("attention_mask", r"expected \[2, 7\]", {"attention_mask": mask[:, None, None]}),
-        ("cache", "holds 2 requests", {"input_ids": token[:1]}),
-        ("cache", "StaticCache", {"past_key_values": transformers.StaticCache(model.config, 9)}),
-        ("cache", "not accelerated", {"past_key_values": cache_of(pair.own(**inputs))}),
+        ("cache", r"of \[2, 2, 16\], but the new keys have \[1, 2, 16\]", {"input_ids": token[:1]}),
         ("output_attentions", "weights", {"output_attentions": True}),
-        ("is_causal", "causal", {"is_causal": False}),
     ]:
-        with refused(argument, message):
+        with refused(argument, message), torch.no_grad():
             model(**{"input_ids": token, "attention_mask": mask.to(device), "past_key_values": cache} | changes)
-    with refused("cache", "only an accelerated model"):
-        pair.own(token.cpu(), attention_mask=mask, past_key_values=cache)
-    with refused("cache", "cache_implementation"):
-        model.generate(token, max_new_tokens=2, cache_implementation="static", disable_compile=True)
-    with refused("position_ids", "packs"):
-        model(token.T, position_ids=torch.zeros_like(token.T), use_cache=False)
     pair.check_greedy({"input_ids": result.sequences, "attention_mask": mask}, 3, past_key_values=cache)
+    with refused("attention_mask", r"expected \[2, 1, 1, 1\]"):
+        model(token, attention_mask=mask[:, None, None].bool().to(device))
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
-def test_an_interrupted_call(family, best_backend):
-    """Rows beyond a request's length do no harm, but a compressor's state has been overwritten."""
-
+@torch.no_grad()
+def test_a_call_that_stopped_between_layers_cannot_go_unnoticed(best_backend):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    pair = Pair.make(family, best_backend)
+    pair = Pair.make("llama", best_backend)
     result = pair.check_greedy(prompts(18), 1)
-    with pair.ours.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        pair.ours(result.sequences, past_key_values=cache_of(result))
-    inputs = {"input_ids": result.sequences, "attention_mask": torch.ones(1, 19, dtype=torch.int64)}
-    with refused("cache", "did not finish") if family == "deepseek_v4" else contextlib.nullcontext():
-        pair.check_greedy(inputs, 3, past_key_values=cache_of(result))
-
-
-def test_a_mask_that_changes_the_past_gets_a_warning(best_backend):
-    pair, inputs = Pair.make("llama", best_backend), prompts(6)
-    result = pair.check_greedy(inputs, 1)
-    mask = torch.tensor([[1, 0, 1, 1, 1, 1, 1]], device=best_backend.device)
-    with pytest.warns(UserWarning, match="attention_mask changes for cached tokens"):
-        logits = pair.ours(result.sequences[:, -1:], mask, past_key_values=cache_of(result)).logits
-    pair.assert_close(logits[0], logits_alone(pair.own, result.sequences, torch.ones(1, 7))[-1:])
-
-
-def test_an_adapter_that_comes_later_is_refused(best_backend):
-    pair = Pair.make("deepseek_v3", best_backend)
-    module = pair.ours.model.layers[0].self_attn
-    module.kv_b_proj = torch.nn.Sequential(module.kv_b_proj)
-    with refused("model", "Sequential as kv_b_proj"):
-        pair.ours(**pair.moved(prompts(3)))
-
-
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
-def test_training_is_refused(family, best_backend):
-    pair = Pair.make(family, best_backend, attention_dropout=0.1)
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        pair.ours.requires_grad_()(**pair.moved(prompts(3))).logits.sum().backward()
-    with refused("dropout", r"model\.eval"):
-        pair.ours.train()(**pair.moved(prompts(3)))
+    token = result.sequences[:, -1:]
+    with pair.ours.model.layers[0].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        pair.ours(token, past_key_values=cache_of(result))
+    with refused("attention_mask", "has shape"):
+        pair.ours(token, past_key_values=cache_of(result))

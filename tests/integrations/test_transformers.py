@@ -6,7 +6,7 @@ import transformers
 from helpers import FP16, FP32, refused
 
 import attnkit
-from attnkit.integrations.transformers import _band_mask, _unpaged
+from attnkit.integrations.transformers import _attend, _masks, _ranges
 
 SMALL = {
     "vocab_size": 99,
@@ -62,7 +62,7 @@ def calls(monkeypatch):
         seen.append(options)
         return attnkit.attention(*args, **options)
 
-    monkeypatch.setattr(_unpaged, "attention", recorded)
+    monkeypatch.setattr(_attend, "attention", recorded)
     return seen
 
 
@@ -80,7 +80,7 @@ def check_against_eager(model, run):
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("kind", DECODERS)
 def test_padded_batch(kind, padding, best_backend, calls, monkeypatch):
-    monkeypatch.setattr(_band_mask, "_ELEMENTS_AT_ONCE", 5 * 3 * LENGTH)
+    monkeypatch.setattr(_ranges, "_ELEMENTS_AT_ONCE", 5 * 3 * LENGTH)
     model, inputs = small_model(kind, DECODERS[kind], best_backend), batch(padding, best_backend)
     check_against_eager(model, lambda: model(**inputs).logits[inputs["attention_mask"].bool()])
     assert len(calls) == 2
@@ -102,6 +102,24 @@ def test_generate(kind, cache, best_backend, calls):
 
     check_against_eager(model, logits)
     assert len(calls) == 20 and not any("mask" in options for options in calls)
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_a_compiled_model(cache, best_backend):
+    """With a static cache, `generate` makes the masks outside the compiled function."""
+    torch.compiler.reset()
+    model, inputs = small_model("llama", GQA | {"num_hidden_layers": 1}, best_backend), batch("left", best_backend)
+    options = {"cache_implementation": cache, "max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True}
+    options |= {"prefix_allowed_tokens_fn": lambda request, tokens: [3 + len(tokens)], "disable_compile": True}
+    model.compile(backend="aot_eager")
+
+    def logits():
+        result = model.generate(**inputs, **options, return_dict_in_generate=True)
+        torch.compiler.set_stance("force_eager")
+        return torch.stack(result.logits).to(model.dtype)
+
+    with torch.compiler.set_stance("default"):
+        check_against_eager(model, logits)
 
 
 def test_sequences_packed_by_their_positions(best_backend):
@@ -143,19 +161,25 @@ def test_a_model_that_uses_the_mask_itself_gets_eagers(best_backend, calls):
 
 
 def test_a_mask_that_a_model_edits_in_place_counts_as_edited():
-    mask = _band_mask.BandMask.make(batch_size=1, q_length=3, kv_length=3, dtype=FP32, device="cpu")
-    assert mask.contiguous().shape == (1, 1, 3, 3) and mask.options["window"] == (2, 0)
+    mask = _masks.make_mask(batch_size=1, q_length=3, kv_length=3, dtype=FP32, device="cpu")
+    assert mask.contiguous().shape == (1, 1, 3, 3) and mask.to("cpu").recipe.made is None
     mask[..., 1] = -torch.inf
     v = torch.eye(3)[None, None]
-    out, _ = _unpaged.attend(None, torch.zeros_like(v), v, v, mask)
+    out, _ = _attend.attend(torch.nn.Identity(), torch.zeros_like(v), v, v, mask)
     assert out[0, :, 0].tolist() == [[1, 0, 0], [1, 0, 0], [0.5, 0, 0.5]]
 
 
-@pytest.mark.parametrize("name", ["cu_seq_lens_q", "block_indices", "sinks"])
+def test_without_a_mask_causal_queries_come_first_as_in_sdpa():
+    q, v = torch.zeros(1, 1, 2, 4), torch.eye(4)[None, None]
+    out, _ = _attend.attend(torch.nn.Identity(), q, v, v, None, is_causal=True)
+    assert out[0, :, 0].tolist() == [[1, 0, 0, 0], [0.5, 0.5, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["block_indices", "position_bias"])
 def test_what_cannot_be_honoured_is_refused(name):
     x = torch.zeros(1, 2, 3, 8)
     with refused(name):
-        _unpaged.attend(None, x, x, x, None, **{name: torch.zeros(1, 2, 3, 1)})
+        _attend.attend(torch.nn.Identity(), x, x, x, None, **{name: torch.zeros(1, 2, 3, 2)})
 
 
 def test_training_is_refused(best_backend):

@@ -6,13 +6,14 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from . import _gqa, _unpaged
-from ._accelerate import IMPLEMENTATION, accelerate
-from ._band_mask import BandMask
-from ._inference import untraced
+from ._accelerate import accelerate
+from ._attend import attend
+from ._explain import Path, explain
+from ._masks import make_mask
+from ._shortcuts import ACCELERATED
 
-__all__ = ["accelerate"]
+__all__ = ["Path", "accelerate", "explain"]
 
-AttentionInterface.register("attnkit", _unpaged.attend)
-AttentionMaskInterface.register("attnkit", untraced(BandMask.make))
-AttentionInterface.register(IMPLEMENTATION, _gqa.attend)  # with no mask function, so transformers builds no masks
+for _name in ("attnkit", ACCELERATED):
+    AttentionInterface.register(_name, attend)
+    AttentionMaskInterface.register(_name, make_mask)

@@ -1,34 +1,32 @@
-"""Checks a model, then wraps its decoder so that each forward pass hands its attention layers a `Step`."""
+"""Checks a model, names attnkit as its attention, and attaches the shortcuts. The model's own code goes on running."""
 
-import copy
 import inspect
-import warnings
-from collections.abc import Callable
+from collections import defaultdict, deque
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from transformers import DynamicCache, PreTrainedModel
+from transformers import Cache, DynamicCache, EncoderDecoderCache, PreTrainedModel
 
-from ..._calls import devices
-from ..._types import ArgumentError
-from ._families import LLAMA_STYLE, WHOLE_LAYERS
-from ._history import History, history_in
-from ._inference import refuse_dropout, untraced, without_backward
-from ._mla import LatentAttention, check_projections
-from ._step import Step
+from attnkit import ArgumentError, devices
 
-IMPLEMENTATION = "attnkit_accelerated"
-_WIDEST_KEY = 576
-_NOT_CAUSAL = {"is_causal": False, "use_bidirectional_attention": True, "add_cross_attention": True}
+from . import _decoding, _latents, _sparse
+from ._attend import refuse_dropout
+from ._cache import PagedLayer, new_paged_layer, page
+from ._inference import untraced
+from ._layers import attention_layers, selects_blocks
+from ._masks import runs_without_a_cache
+from ._pools import Storage
+from ._shortcuts import ACCELERATED, is_accelerated, override
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+_RECORDED_CALLS = 64
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def accelerate(model: Model, *, cache_dtype: torch.dtype | None = None) -> Model:
-    """Moves the attention of a loaded decoder onto attnkit with a paged cache, in place, and returns the model.
+    """Moves the attention of a loaded model's decoder onto attnkit with a paged cache, in place, and returns the model.
 
     `cache_dtype` is `torch.int8` or `torch.float8_e4m3fn` for a quantised cache. A model that cannot be served raises
     `attnkit.ArgumentError`, and is left as it was. `model.set_attn_implementation("eager")` undoes the call.
@@ -36,142 +34,162 @@ def accelerate(model: Model, *, cache_dtype: torch.dtype | None = None) -> Model
     if cache_dtype not in (None, torch.int8, torch.float8_e4m3fn):
         problem = f"is {cache_dtype!r}, expected None, torch.int8 or torch.float8_e4m3fn"
         raise ArgumentError("accelerate", "cache_dtype", problem)
-    if obstacle := _obstacle(model):
+    stack = _down_to_the_decoder(model)
+    layers = _decoder_layers(stack[-1]) if stack else []
+    if obstacle := _obstacle(stack, layers):
         raise ArgumentError("accelerate", "model", f"is a {type(model).__name__}, {obstacle}")
-    if isinstance(WHOLE_LAYERS.get(model.config.model_type), LatentAttention):
-        for module in _attention_modules(model):
-            check_projections(module)
-    _install(model, cache_dtype)
+
+    decoder = stack[-1]
+    latent_layers = [layer for layer in layers if hasattr(layer, "expand_kv")]
+    storage = Storage(cache_dtype, bool(latent_layers), getattr(decoder.config, "qk_rope_head_dim", 0))
+    for part in (*stack, *layers):
+        part.config._attn_implementation_internal = ACCELERATED  # the property would set the towers' too
+    _hook(decoder, _before_the_decoder)
+    first = next((layer for layer in layers if hasattr(layer, "layer_idx")), layers[0])
+    _hook(first, _before_attention, storage)  # the cache may be one that the decoder has just made
+    for layer in latent_layers:
+        _latents.install(layer)
+    for layer in layers:
+        _decoding.install(layer)
+        _sparse.install(layer)
+    for part in stack:
+        if hasattr(part, "init_continuous_batching"):
+            override(part, "init_continuous_batching", _init_continuous_batching, decoder)
     return model
 
 
-def _install(model: Any, codes: torch.dtype | None) -> None:
-    decoder, layer = model.base_model, WHOLE_LAYERS.get(model.config.model_type)
-    modules = _attention_modules(decoder)
-
-    # Models that were built from one config share it, and the others must not change.
-    shared, config = model.config, copy.deepcopy(model.config)
-    config._attn_implementation = IMPLEMENTATION
-    for module in model.modules():
-        if getattr(module, "config", None) is shared:
-            module.config = config
-    for module in modules:
-        if layer:
-            module.forward = partial(_run_layer, layer, module)
-        else:
-            module.attnkit_window = _window(config, module.layer_idx)
-    parameters = list(inspect.signature(type(decoder).forward).parameters)[1:]
-    decoder.forward = partial(_run_decoder, decoder, parameters, len(modules), codes)
-    model._is_stateful = False  # which would rule out assisted decoding, but our compressors can take tokens back
+def _down_to_the_decoder(model: Any) -> list[Any]:
+    """transformers' models from the outermost in, to the one that holds the text decoder's layers."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    parts = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not parts:
+        return []
+    text = parts[0].config.get_text_config(decoder=True)
+    outermost: Any = next((part for part in parts if part.config is text), parts[0])
+    decoder = outermost.get_decoder()
+    if not isinstance(decoder, PreTrainedModel) or not attention_layers(decoder):
+        decoder = outermost.base_model if isinstance(outermost.base_model, PreTrainedModel) else outermost
+    return [part for part in parts if any(inner is decoder for inner in part.modules())]
 
 
-def _attention_modules(decoder: torch.nn.Module) -> list[Any]:
-    return [module for module in decoder.modules() if type(module).__name__.endswith(("Attention", "MLA"))]
+def _decoder_layers(decoder: Any) -> list[Any]:
+    """Without those of towers for images or sound. A decoder with no layers of its own is made of its parts."""
+    config = decoder.config
+    towers = [getattr(config, name) for name in config.sub_configs] if hasattr(config, "num_hidden_layers") else []
+    return [layer for layer in attention_layers(decoder).values() if not any(layer.config is part for part in towers)]
 
 
-def _key_width(module: Any) -> int:
-    if hasattr(module, "kv_lora_rank"):
-        return int(module.kv_lora_rank + module.qk_rope_head_dim)
-    return int(module.head_dim if hasattr(module, "head_dim") else module.head_size)
-
-
-def _window(config: Any, layer: int) -> int | None:
-    types = getattr(config, "layer_types", None)
-    return getattr(config, "sliding_window", None) if types is None or types[layer] == "sliding_attention" else None
-
-
-def _obstacle(model: Any) -> str | None:
+def _obstacle(stack: list[Any], layers: list[Any]) -> str | None:
     """Why the model cannot be served, if it cannot."""
-    if not isinstance(model, PreTrainedModel):
+    if not stack:
         return "expected one of transformers' models"
-    config = model.config
-    decoder: Any = model.base_model
-    if config.model_type not in LLAMA_STYLE | WHOLE_LAYERS.keys():
-        return f'whose model_type {config.model_type!r} is not served. attn_implementation="attnkit" may run it'
-    if not type(decoder).__module__.startswith("transformers.models."):
-        return "whose code is not transformers' own: load it without trust_remote_code"
-    for option, value in _NOT_CAUSAL.items():
-        if getattr(config, option, None) == value:
-            return f"whose config has {option}={value!r}, but only causal self-attention is served"
-    if (width := max(map(_key_width, _attention_modules(decoder)), default=0)) > _WIDEST_KEY:
-        return f"whose keys have {width} channels, more than {_WIDEST_KEY}"
+    if not layers or not stack[-1]._can_set_attn_implementation():
+        return "which does not use transformers' attention interface"
+    if any(map(selects_blocks, layers)):
+        return "whose attention selects blocks of keys, which attnkit lacks"
+    widths = [width for layer in layers if isinstance(width := getattr(layer, "head_dim", None), int)]
+    if max(widths, default=0) > _latents.WIDEST_KEY:
+        return f"whose keys have {max(widths)} channels, more than {_latents.WIDEST_KEY}"
 
-    places = sorted({str(parameter.device) for parameter in decoder.parameters()})
+    places = sorted({str(parameter.device) for layer in layers for parameter in layer.parameters()})
     usable = [device.device for device in devices()]
     if len(places) > 1 or places[0] not in usable:
         return f"whose weights are on {' and '.join(places)}, expected just one of {', '.join(usable)}"
     dtypes = [torch.bfloat16, torch.float16] + [torch.float32] * (places == ["cpu"])
-    if (dtype := decoder.get_input_embeddings().weight.dtype) not in dtypes:
+    if (dtype := stack[-1].dtype) not in dtypes:
         return f"whose type is {dtype}, expected on {places[0]} one of {', '.join(map(str, dtypes))}"
     return None
 
 
-def _run_decoder(
-    decoder: Any, parameters: list[str], layers: int, codes: torch.dtype | None, /, *args: Any, **kwargs: Any
-) -> Any:
-    forward = type(decoder).forward
-    if decoder.config._attn_implementation != IMPLEMENTATION:
-        return forward(decoder, *args, **kwargs)
-    kwargs |= zip(parameters, args, strict=False)
-    if kwargs.get("input_ids") is None and kwargs.get("inputs_embeds") is None:
-        return forward(decoder, **kwargs)  # for its error
+def _hook(module: torch.nn.Module, function: Any, *settings: Any) -> None:
+    """Replaces the hook of an earlier `accelerate`."""
+    hook = partial(_while_accelerated, function, settings)
+    for key, old in module._forward_pre_hooks.items():
+        if isinstance(old, partial) and old.func is _while_accelerated:
+            module._forward_pre_hooks[key] = hook
+            return
+    module.register_forward_pre_hook(hook, with_kwargs=True)
 
-    cache_name = "cache" if "cache" in parameters else "past_key_values"  # transformers 5 has had both
-    cache = kwargs.pop("past_key_values", kwargs.get("cache"))
-    if cache is None and (decoder.config.use_cache if kwargs.get("use_cache") is None else kwargs["use_cache"]):
-        cache = DynamicCache()
-    step = _begin_step(cache, layers, codes, kwargs)
-    step.history.is_running = True
-    try:
-        result = forward(decoder, **kwargs | {cache_name: cache, "attnkit_step": step})
-    finally:
-        step.history.is_running = False
-    step.finish()
-    return result
+
+def _while_accelerated(function: Any, settings: tuple[Any, ...], module: Any, args: Any, kwargs: Any) -> None:
+    if is_accelerated(module.config):
+        function(*settings, module, args, kwargs)
+
+
+def _cache_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    cache = next((value for value in (*kwargs.values(), *args) if isinstance(value, Cache)), None)
+    return cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
 
 
 @untraced
-def _begin_step(cache: Any, layers: int, codes: torch.dtype | None, given: dict[str, Any]) -> Step:
-    if given.get("output_attentions"):
+def _before_the_decoder(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuses what it must while the cache is still as it was."""
+    if kwargs.get("output_attentions"):
         raise ArgumentError("accelerate", "output_attentions", "is True, but attnkit never holds attention weights")
-    if given.get("is_causal") is False:
-        raise ArgumentError("accelerate", "is_causal", "is False, but only causal attention is served")
-    history = History() if cache is None else history_in(cache, layers)
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
-    # Without a mask or a cache, transformers takes a jump in the positions for the start of another sequence.
-    jumps = mask is None and cache is None and positions is not None and (positions.diff() != 1).any()
-    if jumps or given.get("cu_seq_lens_q") is not None:
-        raise ArgumentError("accelerate", "position_ids", "packs several sequences into a row: pass a padded batch")
-    tokens = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
-    real = _new_columns(history, mask, *tokens.shape[:2])
-    return Step(history, real, tokens.device, codes, keeps_rows=cache is not None)
+    if decoder.training:
+        refuse_dropout(getattr(decoder.config, "attention_dropout", 0))
+    if not isinstance(cache := _cache_among(args, kwargs), DynamicCache):
+        return
+    if not cache.layers:
+        _add_compressed_layers(cache, decoder.config)
+    elif layer := next((layer for layer in cache.layers if getattr(layer, "compression_tails", None)), None):
+        given = inspect.signature(decoder.forward).bind_partial(*args).arguments | kwargs
+        _refuse_another_past(layer, given.get("attention_mask"))
 
 
-def _new_columns(history: History, mask: Any, requests: int, count: int) -> NDArray[np.bool]:
-    """Which of the new tokens are real."""
-    if history.columns and len(history.real) != requests:
-        raise ArgumentError("accelerate", "cache", f"holds {len(history.real)} requests, but the input has {requests}")
-    shape = (requests, history.columns + count)
-    if mask is not None and getattr(mask, "shape", None) != shape:
-        found = f"has shape {list(mask.shape)}" if isinstance(mask, torch.Tensor) else f"is a {type(mask).__name__}"
-        raise ArgumentError("accelerate", "attention_mask", f"{found}, expected {list(shape)}: 0 for padding, else 1")
-    real = np.ones(shape, bool) if mask is None else mask.bool().cpu().numpy()
-    if history.columns and not np.array_equal(real[:, : history.columns], history.real):
-        # No error, because generate() does this itself when an assistant drafts the padding token.
-        warnings.warn("attention_mask changes for cached tokens, which attnkit keeps as they were", stacklevel=1)
-    return real[:, history.columns :]
+def _add_compressed_layers(cache: Any, config: Any) -> None:
+    """A cache that was made without a config grows plain layers, which have no place for compressed rows."""
+    layers = DynamicCache(config=config).layers
+    if compressed := [layer for layer in layers if hasattr(layer, "compression_history")]:
+        cache.layers, cache.layer_class_to_replicate = layers, None
+        # It had no layers to tell if `activate_past_recording` was called, so it may have been.
+        cache.activate_past_recording()
+        for layer in compressed:
+            layer.compression_history = defaultdict(partial(deque, maxlen=_RECORDED_CALLS))
+
+
+def _refuse_another_past(layer: Any, mask: Any) -> None:
+    if not isinstance(layer, PagedLayer) or layer.table is None:
+        return
+    notes = layer.table.notes
+    if mask is None:
+        shown = np.ones(notes.shape, bool)
+    elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        shown = mask[:, : notes.shape[1]].bool().cpu().numpy()
+    else:
+        return
+    if shown.shape == notes.shape and np.where(shown, notes < 0, notes > 0).any():
+        problem = "hides or shows other cached tokens than before, but they are already compressed"
+        raise ArgumentError("accelerate", "attention_mask", f"{problem}: start from an empty cache")
 
 
 @untraced
-def _run_layer(
-    layer: Callable[..., Any], module: Any, /, hidden_states: torch.Tensor, *args: Any, **kwargs: Any
-) -> Any:
-    if (step := kwargs.get("attnkit_step")) is None:
-        return type(module).forward(module, hidden_states, *args, **kwargs)
-    refuse_dropout(module.attention_dropout if module.training else 0)
+def _before_attention(storage: Storage, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    cache = _cache_among(args, kwargs)
+    runs_without_a_cache.set(cache is None)
+    if isinstance(cache, DynamicCache) and not cache.offloading:
+        for held in cache.layers:
+            page(held, storage)
+        if cache.layer_class_to_replicate is not None:
+            cache.layer_class_to_replicate = partial(new_paged_layer, storage)  # type: ignore[assignment]
 
-    def run(hidden: torch.Tensor) -> Any:
-        with torch.autocast(hidden.device.type, enabled=False):  # the operators take one type throughout
-            return layer(module, step, step.pack(hidden), *args, **kwargs)
 
-    return without_backward(run, hidden_states)
+def _init_continuous_batching(model: Any, decoder: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its manager admits a new attention only by a name with "flash" in it, which then gets lengths and no masks.
+
+    Models take that name for other things too, so it lasts just while the manager is made.
+    """
+    start = partial(type(model).init_continuous_batching, model, *args, **kwargs)
+    if not is_accelerated(decoder.config):
+        return start()
+    if not decoder._supports_flash_attn:
+        problem = f"is a {type(model).__name__}, whose attention needs masks that continuous batching would not build"
+        raise ArgumentError("accelerate", "model", problem)
+    names = [(config, config._attn_implementation) for config in (model.config, decoder.config)]
+    try:
+        for config, _ in names:
+            config._attn_implementation_internal = "attnkit_flash"
+        return start()
+    finally:
+        for config, name in names:
+            config._attn_implementation_internal = name
