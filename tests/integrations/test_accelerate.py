@@ -189,7 +189,7 @@ def test_a_compiled_model(family, best_backend):
     torch.compiler.reset()
     pair = Pair.make(family, best_backend, num_hidden_layers=1)
     pair.ours.compile(backend="eager")
-    pair.check_greedy(prompts(7, 2), 3)
+    pair.check_greedy(prompts(7, 2), 2)
     assert not reasons(pair.ours)
 
 

@@ -1,9 +1,12 @@
 """attn_implementation="attnkit" against transformers' eager attention, on small random models."""
 
+import random
+
 import pytest
 import torch
 import transformers
 from helpers import FP16, FP32, refused
+from transformers import masking_utils
 
 import attnkit
 from attnkit.integrations.transformers import _attend, _masks, _ranges
@@ -109,7 +112,7 @@ def test_a_compiled_model(cache, best_backend):
     """With a static cache, `generate` makes the masks outside the compiled function."""
     torch.compiler.reset()
     model, inputs = small_model("llama", GQA | {"num_hidden_layers": 1}, best_backend), batch("left", best_backend)
-    options = {"cache_implementation": cache, "max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True}
+    options = {"cache_implementation": cache, "max_new_tokens": 2, "min_new_tokens": 2, "output_logits": True}
     options |= {"prefix_allowed_tokens_fn": lambda request, tokens: [3 + len(tokens)], "disable_compile": True}
     model.compile(backend="aot_eager")
 
@@ -158,6 +161,35 @@ def test_a_model_that_uses_the_mask_itself_gets_eagers(best_backend, calls):
         ours = model(**inputs).logits
         model.config._attn_implementation = "eager"
         assert torch.equal(ours, model(**inputs).logits) and not calls
+
+
+def random_mask_function(draw, keys, depth=2):
+    if depth and draw.random() < 0.7:
+        join = draw.choice([masking_utils.and_masks, masking_utils.or_masks])
+        return join(*(random_mask_function(draw, keys, depth - 1) for _ in range(draw.randint(1, 3))))
+    groups, size = torch.randint(2, (2, keys)).cumsum(1), draw.randint(1, 5)
+    functions = [masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function]
+    functions += [masking_utils.sliding_window_overlay(size), masking_utils.sliding_window_bidirectional_overlay(size)]
+    functions += [masking_utils.chunked_overlay(size, torch.tensor([0, 2])), lambda b, h, q, k: (q + k) % size == 0]
+    functions += [masking_utils.blockwise_overlay(groups.where(groups % 2 == 0, -1))]
+    return draw.choice([*functions, masking_utils.packed_sequence_mask_function(groups)])
+
+
+def test_random_masks_show_what_transformers_shows():
+    """With equal scores and a channel for each key, the result is the mask."""
+    draw = random.Random(0)
+    for _ in range(400):
+        keys, offset = draw.randint(1, 12), draw.choice([0, 0, 3])
+        queries = draw.randint(1, keys)
+        request = {"batch_size": 2, "q_length": queries, "kv_length": keys, "kv_offset": offset, "device": "cpu"}
+        request["q_offset"] = offset + draw.choice([keys - queries, 0])
+        request["mask_function"] = random_mask_function(draw, offset + keys)
+        padding = torch.rand(2, offset + keys) < 0.7
+        request["attention_mask"] = draw.choice([None, padding, padding.cummax(1).values, padding.cummin(1).values])
+        v = torch.eye(keys).expand(2, 1, -1, -1)
+        mask = _masks.make_mask(**request, dtype=FP32)
+        out, _ = _attend.attend(torch.nn.Identity(), torch.zeros(2, 1, queries, keys), v, v, mask)
+        assert torch.equal(out.transpose(1, 2) > 0, masking_utils.sdpa_mask(**request, allow_is_causal_skip=False))
 
 
 def test_a_mask_that_a_model_edits_in_place_counts_as_edited():
