@@ -74,11 +74,9 @@ def _step(
     q, k = both.tensor_split((both.shape[1] - v.shape[1],), 1)
     stored = held.append(k, v, requests)
     options, table = mask.options(stored), stored.table
-    if read_mask := "mask" in options:
-        q = q[:, None]
     k_cache, v_cache = stored.pools.caches
-    out = paged_attention(q, k_cache, v_cache, table.tensor, scale=layer.scaling, **options)
-    last_calls[layer] = _CALLS[read_mask]
+    out = paged_attention(q.unsqueeze(1), k_cache, v_cache, table.tensor, scale=layer.scaling, **options)
+    last_calls[layer] = _CALLS["mask" in options]
     result: Tensor = layer.o_proj(out.view(requests, 1, -1))
     return result
 
