@@ -15,7 +15,7 @@ import torch
 from helpers import BF16, FP32, INT8, bits, empty_cache, ints, offsets, poisoned, shuffled_table, to_device
 
 import attnkit
-from attnkit import IndexMode, KeyStream
+from attnkit import Format, IndexMode, KeyStream
 from attnkit.reference._attention import PROBLEMS
 from attnkit.reference._tolerance import expect
 
@@ -38,6 +38,12 @@ class Result(NamedTuple):
     max_scores: torch.Tensor | None = None
 
 
+def _needs_the_cpu(argument):
+    if isinstance(argument, KeyStream):
+        return argument.mask is not None or getattr(argument.cache, "format", None) in (Format.Q8_0, Format.Q4_0)
+    return argument is not None and argument.dtype == FP32
+
+
 @dataclasses.dataclass
 class Case:
     operator: object
@@ -51,8 +57,10 @@ class Case:
 
     def on(self, backend, **context):
         """The arguments on the back end's device, with its context."""
-        if backend.is_cuda and self.arguments["q"].dtype == FP32:
-            pytest.skip("float32 attention is for the CPU only")
+        if backend.is_cuda and any(
+            map(_needs_the_cpu, [self.arguments["q"], *map(self.arguments.get, ("kv", "extra"))])
+        ):
+            pytest.skip("float32 queries, a stream's mask and ggml's formats are for the CPU only")
         return to_device(self.arguments, backend.device) | {"context": backend.context(**context)}
 
     def run(self, backend, **context):

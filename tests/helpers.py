@@ -75,7 +75,9 @@ def empty_cache(
         return poisoned((pages, size + 64), element)[:, :size].unflatten(1, shape)
 
     if isinstance(dtype, Format):
-        return Cache(storage(PACKED_BYTES[dtype], torch.uint8), format=dtype)
+        return Cache(
+            storage(PACKED_BYTES.get(dtype) or dtype.row_bytes(width), torch.uint8), format=dtype, layout=layout
+        )
     codes = width - rope
     step = 0.037 if dtype == INT8 else 0.0123
     scales = {

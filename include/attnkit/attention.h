@@ -2,11 +2,11 @@
 // KV head h / (H / G). For a query at position p, and each key j that it sees:
 //
 //   x[j] = scale * request_scale * (q_scale * dot(q, k[j]) + dot(q_rope, k_rope[j]) + slot_bias[j])
-//   s[j] = softcap * tanh(x[j] / softcap) - alibi_slope * |p - j| + mask[j]
+//   s[j] = softcap * tanh(x[j] / softcap) - alibi_slope * |p - j| + mask_scale * mask[j]
 //   lse  = ln(exp(sink) + sum exp(s[j]))          out = out_scale * sum exp(s[j] - lse) * v[j]
 //
 // A query that sees no key gives out = 0 and lse = sink, or -inf without one. Rows and table entries that none of a
-// request's queries sees never affect it; `mask` only adds to scores, so what it hides must still be finite.
+// request's queries sees never affect it, whether a range or the mask hides them.
 //
 // "Q" below stands for the token axes of q. Packed, q is [T, H, Dk]: one token per request, or as cu_seqlens_q says.
 // Batched, it is [B, Sq, H, Dk]. Rows of q that belong to no request are padding, and get out = 0 and lse = -inf.
@@ -26,7 +26,7 @@ struct Window {
   int64_t right = -1;
 };
 
-/// What picks a query's row of the mask.
+/// What picks a query's row of the mask. Its head axis may be any divisor of H, and a row axis of size 1 broadcasts.
 enum class MaskRows : uint8_t {
   kToken,     ///< [Q, S] or [Q, H, S]
   kRequest,   ///< [B, S] or [B, H, S]
@@ -49,7 +49,7 @@ struct AttentionOptions {
   Tensor q_scale{};        ///< [H] or [Q, H]; only for an int8 q
   Tensor out_scale{};      ///< [H]
   Tensor alibi_slopes{};   ///< [H] or [B, H]
-  Tensor mask{};  ///< floats, or bools with true for visible; column j is key j; other axes of size 1 broadcast
+  Tensor mask{};           ///< floats, where -inf hides, or bools with true for visible; column j is key j
   MaskRows mask_rows = MaskRows::kToken;
   Tensor slot_bias{};  ///< [N, P]
   Tensor sinks{};      ///< [H]
@@ -62,11 +62,20 @@ struct AttentionOptions {
 
   /// CUDA: make a request's bits independent of the rest of the batch, at some cost in speed. The CPU always does.
   bool batch_invariant = false;
+
+  Tensor key_ranges{};            ///< [Q, 2]: hides the keys before a query's first, and after its last
+  Tensor mask_scale{};            ///< [H]: multiplies the mask's terms, as for ggml's ALiBi
+  bool cycle_mask_heads = false;  ///< of a mask with M heads, head h takes h % M, as in ggml, and not h / (H / M)
+  bool quantise_q = false;        ///< CPU: rounds q to Format::kQ8_0 first, as llama.cpp does beside such keys
+
+  /// CPU: the plan also holds which keys the mask shows, so that each layer need not look. Set it when you plan and
+  /// when you run, with the same mask and ranges.
+  bool mask_in_plan = false;
 };
 
 /// Attention over paged caches. Key j of request b is slot j % P of page page_table[b, j / P].
 ///   q           [Q, H, Dk]: float16, bfloat16, float32 (CPU only), or int8 beside an int8 k_cache
-///   k_cache     Dk channels: q's type, int8 or float8; v_cache likewise, with Dv channels
+///   k_cache     Dk channels, in any format; on CUDA floats have q's type. v_cache likewise, with Dv channels
 ///   page_table  [B, pages]; or [B, G, pages], a table for each KV head, into caches of one head or of G
 ///   kv_lens     [B] or [B, G], counting the queries' own tokens: write the cache first
 ///   out         [Q, H, Dv]: q's type or float32; any float type for an int8 q

@@ -12,12 +12,14 @@ enum class Layout : uint8_t {
   kNZ,    ///< [N, G, D / C, P, C]: strips of C channels, C a power of two
 };
 
-/// How a row's bytes encode its channels. The packed formats hold one head, in BSND layout, as any one-byte type.
+/// How a row's bytes encode its channels. A packed format takes any one-byte type. DeepSeek's hold one head, in BSND.
 enum class Format : uint8_t {
   kPlain,       ///< an element per channel: float32, float16, bfloat16, int8 or float8_e4m3fn
   kFp8V32,      ///< [N, P, 1, 656]: DeepSeek-V3.2's 576 channels, as FlashMLA stores them
   kFp8V4,       ///< [N, P, 1, 584]: DeepSeek-V4's 512 channels, as FlashMLA stores them
   kFp8Indexer,  ///< [N, P, 1, 132]: 128 channels of indexer key, as DeepGEMM stores them
+  kQ8_0,        ///< [N, P, G, 34 * D / 32], or BNSD: ggml's blocks of 32 channels. CPU only
+  kQ4_0,        ///< [N, P, G, 18 * D / 32], likewise
 };
 
 /// The last extent of a packed cache whose rows have so many channels. Throws ArgumentError if the format has no such.

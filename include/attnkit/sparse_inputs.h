@@ -51,13 +51,13 @@ struct IndexOptions {
 
 /// Lists, for each query, the K visible positions j of `keys` with the highest
 ///
-///   score[j] = sum over heads g of weights[g] * max(0, dot(q[g], keys[j]))
+///   score[j] = sum over heads g of weights[g] * max(0, dot(q[g], keys[j])) + mask[j]
 ///
 /// in ascending order of position, then -1 if it sees fewer. Ties go to the lower position, and NaN ranks last. Sums
 /// are float32, and a query's result depends on neither the rest of the batch nor the thread count.
 ///   q        [Q, G, D], D at most 256: float16, bfloat16, float32 (CPU only), or float8 with its scales in `weights`
 ///   weights  [Q, G], any float type; they may be negative
-///   keys     one head: q's type, or float8 with a scale for the tensor or for each token (Format::kFp8Indexer)
+///   keys     one head in one part, with no scales for channels; on CUDA q's type, or float8 with one scale a row
 ///   out      [Q, K], int32 or int64
 CallInfo index_topk(const Tensor& q, const Tensor& weights, const KeyStream& keys, const Tensor& out,
                     const IndexOptions& options = {}, const Context& context = {});

@@ -34,6 +34,8 @@ struct KeyStream {
   int64_t ratio = 1;
   Tensor residual{};     ///< [B]: tokens after the last whole group, below `ratio`; 0 if left out
   Tensor q_positions{};  ///< [Q], in tokens, for queries that are not the stream's last
+  Tensor key_ranges{};   ///< [Q, 2]: the first and the last row that each query may see
+  Tensor mask{};         ///< CPU: [Q, S], added to scores; -inf or false hides a row. A token axis of size 1 broadcasts
 };
 
 struct SparseMlaOptions {
@@ -47,6 +49,7 @@ struct SparseMlaOptions {
   Tensor max_scores{};          ///< output: float32 [Q, H], the largest scaled score, or -inf
   Tensor plan{};
   bool batch_invariant = false;
+  bool mask_in_plan = false;  ///< as in AttentionOptions
 };
 
 /// q is [Q, H, Dk] and out [Q, H, Dv]. `extra` is the second stream (V4's compressed rows), or {} for none.

@@ -18,6 +18,7 @@ class _CommonOptions(TypedDict, total=False):
     return_lse: bool
     plan: Array | None
     batch_invariant: bool
+    mask_in_plan: bool
     context: Context | None
 
 
@@ -28,6 +29,7 @@ class AttentionOptions(_CommonOptions, total=False):
     q_lens           [B]: how many of its rows each request uses
     q_positions      [Q]: by default, a request's queries are its last keys' positions
     kv_starts        [B]: keys before this position are hidden
+    key_ranges       [Q, 2]: each query's first and last key
     q_rope           [Q, H, Dr]: the queries' last channels, if they are held apart
     scale            1 / sqrt(Dk) by default
     causal, window   a query at p sees keys p - left to p + right; -1 is unbounded; causal makes right 0
@@ -36,12 +38,16 @@ class AttentionOptions(_CommonOptions, total=False):
     q_scale          [H] or [Q, H]: the scale of an int8 q
     out_scale        [H]: multiplies the output
     alibi_slopes     [H] or [B, H]
-    mask, mask_rows  [rows, S] or [rows, H, S], added to the scores; or bools, with True for visible
+    mask, mask_rows  [rows, S] or [rows, M, S], added to the scores; -inf or False hides a key
+    cycle_mask_heads head h takes the mask's head h % M, as in ggml, and not h // (H / M)
+    mask_scale       [H]: multiplies the mask's terms
+    quantise_q       CPU: round q to `Format.Q8_0` first, as llama.cpp does beside such keys
     slot_bias        [N, P]: added to a slot's dot product, before the scale
     sinks            [H]: a logit per head that joins the softmax without a value
     out, lse         arrays to fill; out may be float32
     return_lse       return (out, lse), with lse float32 [Q, H] in natural units
     plan             from `make_plan`
+    mask_in_plan     CPU: the plan holds which keys the mask shows; set it both when you plan and when you run
     batch_invariant  CUDA: make a request's bits independent of the rest of the batch
     context          a `Context`
     """
@@ -58,6 +64,10 @@ class AttentionOptions(_CommonOptions, total=False):
     mask: Array | None
     mask_rows: MaskRows
     slot_bias: Array | None
+    key_ranges: Array | None
+    mask_scale: Array | None
+    cycle_mask_heads: bool
+    quantise_q: bool
 
 
 class SparseMlaOptions(_CommonOptions, total=False):

@@ -70,6 +70,10 @@ class Format(Enum):
     """[N, P, 1, 584] bytes: DeepSeek-V4's 512 channels, as FlashMLA stores them."""
     FP8_INDEXER = 3
     """[N, P, 1, 132] bytes: 128 channels of indexer key, as DeepGEMM stores them."""
+    Q8_0 = 4
+    """[N, P, G, 34 * D / 32] bytes, or BNSD: ggml's blocks of 32 channels. CPU only."""
+    Q4_0 = 5
+    """[N, P, G, 18 * D / 32] bytes, likewise."""
 
     def row_bytes(self, channels: int) -> int:
         """The last extent of a cache in this packed format, whose rows have so many channels."""
@@ -126,8 +130,8 @@ class KeyStream:
     dense [B, S, 1, D]. A row stands for `ratio` tokens, so the stream covers `kv_lens * ratio + residual` tokens, of
     which the request's queries are the last unless `q_positions` says otherwise.
 
-    A query selects all that `causal` and `window` let it see or, with `indices` [Q, K], those of its first
-    `index_lens` entries. Negative, too large and invisible entries are skipped wherever they stand.
+    A query selects all that `causal`, `window`, `key_ranges` [Q, 2] and `mask` [Q, S] let it see or, with `indices`
+    [Q, K], those of its first `index_lens` entries. Negative, too large and invisible entries are skipped.
     """
 
     cache: Cache | Array
@@ -143,6 +147,8 @@ class KeyStream:
     ratio: int = 1
     residual: Array | None = None
     q_positions: Array | None = None
+    key_ranges: Array | None = None
+    mask: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,14 +32,14 @@ struct AttentionProblem {
   int key_width = 0;
   int value_width = 0;
 
-  // Only the first stream can have values of its own, a mask, ALiBi or a slot bias.
+  // Only the first stream can have values of its own, ALiBi or a slot bias.
   Stream streams[2];
   int stream_count = 1;
 
   View q;       // [request, token, head, channel]: the first q_width channels
   View q_rope;  // the rest, always floats
   int q_width = 0;
-  DType compute_type = DType::kNone;  // the float type of the queries and of every unquantised part
+  DType compute_type = DType::kNone;  // the float type of the queries
 
   float scale = 1;
   float softcap = 0;
@@ -49,9 +49,8 @@ struct AttentionProblem {
   View alibi_slopes;   // [request, head]
   View slot_bias;      // [page, slot]
   View sinks;          // [head]
-  View mask;           // [request, token or position, head, key]
-  int mask_width = 0;
-  int mask_positions = 0;  // its rows, if the query's position picks one
+  View mask_scale;     // [head]
+  bool quantises_q = false;
 
   View out;         // [request, token, head, channel]
   View lse;         // [request, token, head]
@@ -60,13 +59,13 @@ struct AttentionProblem {
 
   int32_t* plan = nullptr;
   int64_t plan_size = -1;  // -1: none was given
+  bool mask_in_plan = false;
   bool batch_invariant = false;
 
   ATTNKIT_INLINE int group() const { return heads / kv_heads; }
 
-  ATTNKIT_INLINE bool tokens_share_keys() const {
-    return streams[0].shared_by_tokens() && (stream_count == 1 || streams[1].shared_by_tokens());
-  }
+  ATTNKIT_INLINE bool tokens_share_keys() const { return !streams[0].indices && !streams[1].indices; }
+  ATTNKIT_INLINE bool has_holes() const { return streams[0].has_holes() || streams[1].has_holes(); }
 
   ATTNKIT_INLINE float query(QueryRow row, int c) const {
     if (c >= q_width) return q_rope.real(row.request, row.token, row.head, c - q_width);
@@ -79,23 +78,18 @@ struct AttentionProblem {
   }
 
   // Whether a score is more than row_scale times a dot product.
-  ATTNKIT_INLINE bool modifies_scores() const { return softcap > 0 || alibi_slopes || slot_bias || mask; }
+  ATTNKIT_INLINE bool modifies_scores() const { return softcap > 0 || alibi_slopes || slot_bias || streams[0].mask; }
 
-  ATTNKIT_INLINE float mask_term(QueryRow row, int position, int key) const {
-    if (key >= mask_width) return -kInfinity;
-    const int mask_row = mask_positions ? clamp_to(position, 0, mask_positions - 1) : row.token;
-    const char* at = mask.at(row.request, mask_row, row.head, key);
-    if (mask.dtype == DType::kBool) return *at ? 0.F : -kInfinity;
-    return load_float(at, mask.dtype);
-  }
-
-  // The score, in natural units, of a query at `position` for the visible key at position `key`.
+  // The score, in natural units, of a query at `position` for a key of the first stream, within its range.
   ATTNKIT_INLINE float score(float dot, QueryRow row, int position, int key, Slot slot) const {
     if (slot_bias) dot += slot_bias.real(slot.page, slot.offset);
     float s = dot * row_scale(row);
     if (softcap > 0 && fabsf(s) > softcap * kUncapped) s = softcap * tanhf(s / softcap);
     if (alibi_slopes) s -= alibi_slopes.real(row.request, row.head) * fabsf(static_cast<float>(position - key));
-    return mask ? s + mask_term(row, position, key) : s;
+    const Mask& mask = streams[0].mask;
+    if (!mask) return s;
+    const float term = mask.term(mask.row(row.request, row.token, position, row.head), key);
+    return term == -kInfinity ? term : s + (mask_scale ? term * mask_scale.real(row.head) : term);
   }
 
   // Finishes a row from its total over all keys, in natural units: adds the sink, stores the LSE and the largest score

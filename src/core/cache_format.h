@@ -98,6 +98,7 @@ struct RowPart {
     return (offsets ? x + offset(head, c) : x) * scale(slot, head, c);
   }
 
+  ATTNKIT_INLINE bool scales_among_codes() const { return scaling == Scaling::kGgml; }
   ATTNKIT_INLINE bool scaled_by_channel() const { return offsets || group_shift == 0; }
   ATTNKIT_INLINE bool writer_picks_scales() const { return scaling > Scaling::kFixed; }
 

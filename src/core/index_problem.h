@@ -53,7 +53,9 @@ struct IndexProblem {
   }
 
   // A query that sees no more than topk keys lists them all.
-  ATTNKIT_INLINE bool needs_scores(const IndexQuery& query) const { return scores || query.visible.size() > topk; }
+  ATTNKIT_INLINE bool needs_scores(const IndexQuery& query) const {
+    return scores || keys.mask || query.visible.size() > topk;
+  }
 
   ATTNKIT_INLINE int64_t physical_slot(int request, int position) const {
     const KeySpan span = slots_in.span(request, 0);

@@ -39,10 +39,14 @@ constexpr std::array kPackedFormats = [] {
   using enum ScalePlace;
   constexpr Encoding kFloat8By64{DType::kFloat8E4M3, 6, Scaling::kPowerOfTwo};
   constexpr Encoding kFloat8By128{DType::kFloat8E4M3, 7, Scaling::kPowerOfTwo};
+  constexpr Encoding kGgml8{DType::kInt8, 5, Scaling::kGgml, Nibbles::kNone, true};
+  constexpr Encoding kGgml4{DType::kUInt8, 5, Scaling::kGgml, Nibbles::kInt4Halves, true};
   return std::to_array<PackedFormat>({
       {512, kFloat8By128, DType::kFloat32, kAfterCodes, 64},  // kFp8V32
       {448, kFloat8By64, kExponentByte, kAfterPage, 64, 1},   // kFp8V4
       {128, kFloat8By128, DType::kFloat32, kAfterPage},       // kFp8Indexer
+      {0, kGgml8, DType::kFloat16, kBeforeGroup},             // kQ8_0
+      {0, kGgml4, DType::kFloat16, kBeforeGroup},             // kQ4_0
   });
 }();
 

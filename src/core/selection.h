@@ -15,7 +15,18 @@ struct Range {
 
   ATTNKIT_INLINE int size() const { return end - begin; }
   ATTNKIT_INLINE bool contains(int64_t i) const { return begin <= i && i < end; }
+  friend bool operator==(Range, Range) = default;
 };
+
+ATTNKIT_INLINE Range intersect(Range a, Range b) {
+  const int begin = max_of(a.begin, b.begin);
+  return {begin, max_of(min_of(a.end, b.end), begin)};
+}
+
+// The least range that holds both.
+ATTNKIT_INLINE Range hull(Range a, Range b) {
+  return b.size() == 0 ? a : a.size() == 0 ? b : Range{min_of(a.begin, b.begin), max_of(a.end, b.end)};
+}
 
 // A request's tokens. Views of per-token data have the axes [request, token, ...], and its token i is
 // at(request, first + i), whether they are packed (no request stride) or batched (first is 0).
@@ -65,6 +76,35 @@ struct Selection {
   Range entries;
 };
 
+// Terms to add to scores. One of -inf, or false, hides its key.
+struct Mask {
+  View terms;  // [request, token or position, plane, key]
+  int width = 0;
+  int positions = 0;  // its rows, if the query's position picks one
+  int planes = 1;
+  int plane_heads = 1;  // adjacent heads that share a plane
+
+  ATTNKIT_INLINE explicit operator bool() const { return static_cast<bool>(terms); }
+  ATTNKIT_INLINE int plane_of(int head) const { return planes == 1 ? 0 : head / plane_heads % planes; }
+
+  // The planes that some heads use, or all if those are not adjacent.
+  ATTNKIT_INLINE Range planes_of(Range heads) const {
+    const int first = plane_of(heads.begin);
+    const int end = first + (heads.end - 1) / plane_heads - heads.begin / plane_heads + 1;
+    return end <= planes ? Range{first, end} : Range{0, planes};
+  }
+
+  ATTNKIT_INLINE const char* row(int request, int token, int position, int head = 0) const {
+    return terms.at(request, positions ? clamp_to(position, 0, positions - 1) : token, plane_of(head));
+  }
+
+  ATTNKIT_INLINE float term(const char* row, int key) const {
+    if (key >= width) return -kInfinity;
+    const char* at = row + key * terms.stride[3];
+    return terms.dtype == DType::kBool ? (*at ? 0.F : -kInfinity) : load_float(at, terms.dtype);
+  }
+};
+
 struct Stream {
   CacheRows keys;
   RowPart values;  // if its width is 0, a value is the first channels of the key
@@ -81,13 +121,15 @@ struct Stream {
   int ratio = 1;   // tokens per position
   View residual;   // [request]
   View positions;  // [request, token]
+  View ranges;     // [request, token, first or last]
+  Mask mask;
 
   View indices;     // [request, token, entry]
   View index_lens;  // [request, token]
   int topk = 0;
 
-  // Whether consecutive queries of a request may share tiles: between their ranges lies no row that none of them sees.
-  ATTNKIT_INLINE bool shared_by_tokens() const { return !indices && !(positions && left >= 0); }
+  // Whether a row that none of some queries sees may lie between rows that they do, other than by an index list.
+  ATTNKIT_INLINE bool has_holes() const { return !indices && (mask || ranges || (positions && left >= 0)); }
 
   ATTNKIT_INLINE KeySpan span(int request, int kv_head) const {
     KeySpan keys_of{request, kv_head};
@@ -113,7 +155,12 @@ struct Stream {
       const int tokens_seen = max_of(position + right + 1, 0);
       end = min_of(ratio == 1 ? tokens_seen : tokens_seen / ratio, end);
     }
-    const Range visible{min_of(left < 0 ? span.start : max_of(position - left, span.start), end), end};
+    int begin = left < 0 ? span.start : max_of(position - left, span.start);
+    if (ranges) {
+      begin = max_of(begin, static_cast<int>(clamp_to<int64_t>(ranges.integer(span.request, token, 0), 0, end)));
+      end = static_cast<int>(clamp_to<int64_t>(ranges.integer(span.request, token, 1), -1, end - 1)) + 1;
+    }
+    const Range visible{min_of(begin, end), end};
     if (!indices) return {position, visible, visible};
     return {position, visible, {0, index_lens ? index_lens.clamped(0, topk, span.request, token) : topk}};
   }
@@ -132,11 +179,6 @@ struct Stream {
   ATTNKIT_INLINE Slot follow(const KeySpan& span, Range visible, int64_t index) const {
     if (addressing == Addressing::kPhysical) return keys.slot(index);
     return visible.contains(index) ? locate(span, static_cast<int>(index)) : Slot{};
-  }
-
-  // The slot behind an entry of the selection of the query in row `token`.
-  ATTNKIT_INLINE Slot resolve(const KeySpan& span, Range visible, int token, int entry) const {
-    return indices ? follow(span, visible, indices.integer(span.request, token, entry)) : locate(span, entry);
   }
 };
 

@@ -65,7 +65,8 @@ class Lowering {
                    .cu_seqlens_kv = lengths.cu_seqlens_kv,
                    .causal = options_.causal,
                    .window = options_.window,
-                   .q_positions = options_.q_positions};
+                   .q_positions = options_.q_positions,
+                   .key_ranges = options_.key_ranges};
     add_keys(cache, call_.gathered(own_stream_));
     const Argument starts = call_[options_.kv_starts];
     problem_.streams[0].starts = starts.integers().shape({requests()}, "[requests]").view();
@@ -73,8 +74,8 @@ class Lowering {
 
   void add_values(const Cache& cache) {
     Stream& stream = problem_.streams[0];
-    if (cache.rope || cache.format != Format::kPlain) call_.fail(cache, "must be plain, and in one part");
     const CacheRows values = lower_cache(call_, cache, {stream.addressing == Addressing::kRagged, table_heads_});
+    if (values.rope.width != 0) call_.fail(cache, "must be in one part");
     check_same_slots(call_[cache.data], values, call_[first_cache_->data], stream.keys);
     if (values.width() > kMaxWidth)
       call_.fail(cache, "has ", values.width(), " channels, but the limit is ", kMaxWidth);
@@ -91,7 +92,7 @@ class Lowering {
     problem_.stream_count = streams_;
     lower_scales();
     lower_biases();
-    lower_mask();
+    lower_mask_options();
     lower_outputs();
     if (call_.checks_values()) check_values();
     return call_.run(problem_);
@@ -111,6 +112,12 @@ class Lowering {
     problem_.q_rope = axes_.view(rope.floats().shape(per_head() + Shape{kAny}, "[tokens, heads, channels]"));
     problem_.key_width = problem_.q_width + rope.count(-1, 1, kMaxWidth - problem_.q_width, "channels");
 
+    problem_.quantises_q = options_.quantise_q;
+    if (options_.quantise_q &&
+        (call_.device().type != DeviceType::kCpu || problem_.q.dtype == DType::kInt8 || problem_.key_width % 32 != 0)) {
+      call_.fail(options_.quantise_q, "needs the CPU, and a float ", q_, " whose channels are a multiple of 32");
+    }
+
     // int8 codes are exact in either 16-bit type, and bfloat16 has the range for any scale.
     if (problem_.q.dtype != DType::kInt8) {
       problem_.compute_type = problem_.q.dtype;
@@ -123,9 +130,10 @@ class Lowering {
   }
 
   void check_type(const Tensor& given, const RowPart& part) const {
-    if (part.scaling == Scaling::kNone && part.codes.dtype != problem_.compute_type) {
-      call_.fail(given, "has type ", part.codes.dtype, ", expected ", problem_.compute_type, " to match ", q_,
-                 ", or int8 or float8_e4m3fn");
+    if (call_.device().type == DeviceType::kCuda && part.scaling == Scaling::kNone &&
+        part.codes.dtype != problem_.compute_type) {
+      call_.fail(given, "has type ", part.codes.dtype, ", but on CUDA it must be ", problem_.compute_type, " to match ",
+                 q_, ", or int8 or float8_e4m3fn");
     }
   }
 
@@ -166,26 +174,14 @@ class Lowering {
     problem_.sinks = call_[options_.sinks].floats().shape({problem_.heads}, "[heads]").view();
   }
 
-  void lower_mask() {
+  void lower_mask_options() {
     const Argument mask = call_[options_.mask];
-    if (!mask) return;
-    mask.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kBool});
-    const MaskRows by = options_.mask_rows;
-    const Shape rows = by == MaskRows::kToken ? axes_.shape() : Shape{by == MaskRows::kRequest ? requests() : kAny};
-    const bool has_heads = options_.mask.rank > rows.rank() + 1;
-    mask.broadcasts_to(rows + (has_heads ? Shape{problem_.heads, kAny} : Shape{kAny}),
-                       has_heads ? "[rows, heads, keys]" : "[rows, keys]");
-    problem_.mask_width = mask.count(-1, 0, kMaxLength, "columns");
-    if (by == MaskRows::kToken) {
-      problem_.mask = axes_.view(mask, !has_heads);
-      return;
-    }
-    std::array axes{0, kNoAxis, has_heads ? 1 : kNoAxis, has_heads ? 2 : 1};
-    if (by == MaskRows::kPosition) {
-      std::swap(axes[0], axes[1]);
-      problem_.mask_positions = mask.count(0, 1, kMaxLength, "rows");
-    }
-    problem_.mask = mask.view(axes);
+    if (mask)
+      problem_.streams[0].mask = lower_mask(mask, axes_, problem_.heads, options_.mask_rows, options_.cycle_mask_heads);
+    const Argument scale = call_[options_.mask_scale];
+    if (scale && !mask) scale.fail("needs ", mask);
+    problem_.mask_scale = scale.floats().shape({problem_.heads}, "[heads]").view();
+    problem_.mask_in_plan = options_.mask_in_plan;
   }
 
   View statistic(const Tensor& tensor) {
@@ -212,9 +208,10 @@ class Lowering {
   void check_values() {
     const Tokens tokens = check_token_values(call_, axes_);
     for (int i = 0; i < streams_; ++i) {
-      const Stream stream = check_stream_values(call_, *given_.at(i), problem_.streams[i], tokens, problem_.kv_heads);
+      const Stream stream =
+          check_stream_values(call_, *given_.at(i), call_[options_.mask ? options_.mask : given_.at(i)->mask],
+                              problem_.streams[i], tokens, problem_.kv_heads);
       if (stream.starts) check_starts(stream.starts);
-      if (problem_.mask) check_mask_reach(stream, tokens);
     }
   }
 
@@ -222,27 +219,6 @@ class Lowering {
     for (int request = 0; request < requests(); ++request) {
       if (const int64_t start = starts.integer(request); start < 0) {
         call_.fail(options_.kv_starts, "is ", start, " for request ", request, ", expected 0 or more");
-      }
-    }
-  }
-
-  void check_mask_reach(const Stream& stream, const Tokens& tokens) const {
-    for (int request = 0; request < tokens.requests; ++request) {
-      const TokenSpan queries = tokens.span(request);
-      for (int kv_head = 0; kv_head < max_of(table_heads_, 1); ++kv_head) {
-        const KeySpan keys = stream.span(request, kv_head);
-        for (int i = 0; i < queries.used; ++i) {
-          const auto [position, visible, entries] = stream.select(keys, queries, i);
-          if (visible.size() == 0) continue;
-          if (visible.end > problem_.mask_width) {
-            call_.fail(options_.mask, "has ", problem_.mask_width, " columns, but request ", request, " sees ",
-                       visible.end, " keys");
-          }
-          if (problem_.mask_positions > 1 && !Range{0, problem_.mask_positions}.contains(position)) {
-            call_.fail(options_.mask, "has ", problem_.mask_positions, " rows, but request ", request,
-                       " has a query at position ", position);
-          }
-        }
       }
     }
   }
@@ -300,7 +276,8 @@ CallInfo sparse_mla_attention(const Tensor& q, const KeyStream& kv, const KeyStr
                                 .sinks = options.sinks,
                                 .lse = options.lse,
                                 .plan = options.plan,
-                                .batch_invariant = options.batch_invariant};
+                                .batch_invariant = options.batch_invariant,
+                                .mask_in_plan = options.mask_in_plan};
   Lowering lowering(call, q, out, call.gathered(common));
   lowering.require_scale();
   lowering.add_keys(kv.cache, kv);

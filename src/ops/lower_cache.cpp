@@ -91,6 +91,9 @@ void lower_scales(const Call& call, const Cache& cache, int heads, CacheRows& ro
 void unpack(const Argument& data, Layout layout, const PackedFormat& format, CacheRows& rows) {
   data.type({DType::kUInt8, DType::kInt8, DType::kFloat8E4M3});
   const int row_bytes = rows.main.width;
+  if (format.encoding.scaling == Scaling::kGgml && data.tensor().device.type != DeviceType::kCpu) {
+    data.fail("has a format of ggml's, which only the CPU takes");
+  }
   if (format.channels == 0) {
     if (layout == Layout::kNZ) data.fail("is packed, so its layout must be BSND or BNSD");
     if (row_bytes % format.block_bytes() != 0) {

@@ -63,6 +63,17 @@ void lower_window(const Call& call, const KeyStream& given, const TokenAxes& axe
   stream.residual = residual.integers().shape({axes.tokens().requests}, "[requests]").view();
   const Argument positions = call[given.q_positions];
   stream.positions = axes.view(positions.integers().shape(axes.shape(), "[tokens]"));
+  const Argument ranges = call[given.key_ranges];
+  ranges.integers().broadcasts_to(axes.shape() + Shape{kAny}, "[tokens, 2]").count(-1, 2, 2, "numbers for each query");
+  stream.ranges = axes.view(ranges);
+  if (const Argument mask = call[given.mask]) {
+    if (call.device().type != DeviceType::kCpu) mask.fail("runs only on the CPU");
+    stream.mask = lower_mask(mask.rank(axes.shape().rank() + 1, axes.shape().rank() + 1, "[tokens, keys]"), axes);
+  }
+  for (const Argument& by_position : {ranges, call[given.mask]}) {
+    if (by_position && stream.addressing == Addressing::kPhysical)
+      by_position.fail("cannot apply to physical indices, which have no positions");
+  }
 }
 
 void lower_indices(const Call& call, const KeyStream& given, const TokenAxes& axes, Stream& stream) {
@@ -115,32 +126,61 @@ void check_positions(const Argument& given, const View& positions, int request, 
   }
 }
 
+void check_mask_reach(const Argument& given, const Stream& stream, const KeySpan& span, const TokenSpan& queries) {
+  const Mask& mask = stream.mask;
+  for (int i = 0; i < queries.used; ++i) {
+    const auto [position, visible, entries] = stream.select(span, queries, i);
+    if (visible.size() == 0) continue;
+    if (visible.end > mask.width) {
+      given.fail("has ", mask.width, " columns, but request ", span.request, " sees ", visible.end, " keys");
+    }
+    if (mask.positions > 1 && !Range{0, mask.positions}.contains(position)) {
+      given.fail("has ", mask.positions, " rows, but request ", span.request, " has a query at position ", position);
+    }
+  }
+}
+
+// `row` is of the mask's first plane.
+bool hides_from_all_heads(const Mask& mask, const char* row, Range keys) {
+  for (int plane = 0; plane < mask.planes; ++plane, row += mask.terms.stride[2]) {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      if (mask.term(row, key) != -kInfinity) return false;
+    }
+  }
+  return true;
+}
+
 // Only the pages of selected rows must exist, so that those behind a window can be freed.
 void check_pages(const Argument& given, const Stream& stream, const KeySpan& span, const TokenSpan& queries) {
   const int page_size = stream.keys.page_size;
-  const auto exists = [&](int entry) {
-    return Range{0, stream.keys.pages}.contains(stream.table.integer(span.request, span.kv_head, entry));
-  };
-  const auto check = [&](int entry) {
-    if (exists(entry)) return;
-    given.fail("names page ", stream.table.integer(span.request, span.kv_head, entry), " in column ", entry,
-               " for request ", span.request, ", but the cache has ", stream.keys.pages, " pages");
-  };
   Range checked;  // columns; neighbouring queries select nearly the same ones
   for (int i = 0; i < queries.used; ++i) {
-    const Selection selection = stream.select(span, queries, i);
-    if (selection.visible.size() == 0) continue;
+    const auto [position, visible, entries] = stream.select(span, queries, i);
+    if (visible.size() == 0) continue;
+    bool all_exist = true;
+    const auto check = [&, position = position](int column, Range keys) {
+      const int64_t page = stream.table.integer(span.request, span.kv_head, column);
+      if (Range{0, stream.keys.pages}.contains(page)) return;
+      all_exist = false;
+      const Mask& mask = stream.mask;
+      const auto in_page = [&](int64_t key) { return static_cast<int>(clamp_to<int64_t>(key, keys.begin, keys.end)); };
+      keys = {in_page(int64_t{column} * page_size), in_page((column + int64_t{1}) * page_size)};
+      if (mask && hides_from_all_heads(mask, mask.row(span.request, queries.first + i, position), keys)) return;
+      given.fail("names page ", page, " in column ", column, " for request ", span.request, ", but the cache has ",
+                 stream.keys.pages, " pages");
+    };
     if (stream.indices) {
-      for (int entry = 0; entry < selection.entries.end; ++entry) {
+      for (int entry = 0; entry < entries.end; ++entry) {
         const int64_t index = stream.indices.integer(span.request, queries.first + i, entry);
-        if (selection.visible.contains(index)) check(static_cast<int>(index) / page_size);
+        const auto key = static_cast<int>(index);
+        if (visible.contains(index)) check(key / page_size, {key, key + 1});
       }
       continue;
     }
-    const Range columns{selection.visible.begin / page_size, (selection.visible.end - 1) / page_size + 1};
-    for (int entry = columns.begin; entry < min_of(columns.end, checked.begin); ++entry) check(entry);
-    for (int entry = max_of(columns.begin, checked.end); entry < columns.end; ++entry) check(entry);
-    checked = columns;
+    const Range columns{visible.begin / page_size, (visible.end - 1) / page_size + 1};
+    for (int column = columns.begin; column < min_of(columns.end, checked.begin); ++column) check(column, visible);
+    for (int column = max_of(columns.begin, checked.end); column < columns.end; ++column) check(column, visible);
+    if (all_exist) checked = columns;
   }
 }
 
@@ -180,6 +220,28 @@ int per_head_tables(const Call& call, const Tensor& page_table) {
   return call[page_table].count(1, 1, kMaxLength, "KV heads");
 }
 
+Mask lower_mask(const Argument& given, const TokenAxes& axes, int heads, MaskRows by, bool cycles) {
+  if (!given) return {};
+  given.type({DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kBool});
+  const Shape rows =
+      by == MaskRows::kToken ? axes.shape() : Shape{by == MaskRows::kRequest ? axes.tokens().requests : kAny};
+  const bool has_heads = given.tensor().rank > rows.rank() + 1;
+  given.broadcasts_to(rows + (has_heads ? Shape{kAny, kAny} : Shape{kAny}),
+                      has_heads ? "[rows, heads, keys]" : "[rows, keys]");
+  Mask mask{.width = given.count(-1, 0, kMaxLength, "columns"),
+            .planes = has_heads ? given.count(-2, 1, heads, "heads") : 1};
+  if (heads % mask.planes != 0)
+    given.fail("has ", mask.planes, " heads, which do not divide the ", heads, " of ", axes.rows());
+  mask.plane_heads = cycles ? 1 : heads / mask.planes;
+  std::array order{0, kNoAxis, has_heads ? 1 : kNoAxis, has_heads ? 2 : 1};
+  if (by == MaskRows::kPosition) {
+    std::swap(order[0], order[1]);
+    mask.positions = given.count(0, 1, kMaxLength, "rows");
+  }
+  mask.terms = by == MaskRows::kToken ? axes.view(given, !has_heads) : given.view(order);
+  return mask;
+}
+
 Stream lower_stream(const Call& call, const Cache& cache, const KeyStream& given, const TokenAxes& axes) {
   Stream lowered;
   lower_addressing(call, cache, given, axes, lowered);
@@ -202,14 +264,16 @@ Tokens check_token_values(Call& call, const TokenAxes& axes) {
   return tokens;
 }
 
-Stream check_stream_values(Call& call, const KeyStream& given, Stream stream, const Tokens& host_tokens, int kv_heads) {
+Stream check_stream_values(Call& call, const KeyStream& given, const Argument& mask, Stream stream,
+                           const Tokens& host_tokens, int kv_heads) {
   if (stream.addressing == Addressing::kPhysical) return stream;
   for (View* view : {&stream.table, &stream.offsets, &stream.lens, &stream.starts, &stream.residual, &stream.positions,
-                     &stream.indices, &stream.index_lens}) {
+                     &stream.indices, &stream.index_lens, &stream.ranges, &stream.mask.terms}) {
     *view = call.on_host(*view);
   }
   check_offsets(call[given.cu_seqlens_kv], stream.offsets, host_tokens.requests, stream.capacity);
-  if (!stream.table && !stream.lens && !stream.residual && !stream.positions && stream.ratio == 1) return stream;
+  if (!stream.table && !stream.lens && !stream.residual && !stream.positions && !stream.mask && stream.ratio == 1)
+    return stream;
   const bool reads_pages = stream.table && call.context().stage == Stage::kRun;
   const int distinct_heads = stream.table.stride[1] != 0 || stream.lens.stride[1] != 0 ? kv_heads : 1;
   for (int request = 0; request < host_tokens.requests; ++request) {
@@ -217,6 +281,7 @@ Stream check_stream_values(Call& call, const KeyStream& given, Stream stream, co
     for (int kv_head = 0; kv_head < distinct_heads; ++kv_head) {
       const KeySpan span = stream.span(request, kv_head);
       check_lengths(call, given, stream, span);
+      if (stream.mask) check_mask_reach(mask, stream, span, host_tokens.span(request));
       if (reads_pages) check_pages(call[given.page_table], stream, span, host_tokens.span(request));
     }
   }

@@ -34,11 +34,14 @@ TokenAxes lower_token_axes(const Argument& q, const Argument& cu_seqlens_q, cons
 // The number of KV heads that have a page table of their own, or 0.
 int per_head_tables(const Call& call, const Tensor& page_table);
 
+Mask lower_mask(const Argument& given, const TokenAxes& axes, int heads = 1, MaskRows by = {}, bool cycles = false);
+
 // Operators other than the sparse ones hold the cache apart from the rest of the stream.
 Stream lower_stream(const Call& call, const Cache& cache, const KeyStream& given, const TokenAxes& axes);
 
 // These check the values in memory, and need call.checks_values(). They return what they read, on the host.
 Tokens check_token_values(Call& call, const TokenAxes& axes);
-Stream check_stream_values(Call& call, const KeyStream& given, Stream stream, const Tokens& host_tokens, int kv_heads);
+Stream check_stream_values(Call& call, const KeyStream& given, const Argument& mask, Stream stream,
+                           const Tokens& host_tokens, int kv_heads);
 
 }  // namespace attnkit

@@ -54,7 +54,9 @@ Fields fields_of(const KeyStream& stream) {
            {"window", &stream.window},
            {"ratio", &stream.ratio},
            {"residual", &stream.residual},
-           {"q_positions", &stream.q_positions}}};
+           {"q_positions", &stream.q_positions},
+           {"key_ranges", &stream.key_ranges},
+           {"mask", &stream.mask}}};
 }
 
 Fields fields_of(const KeyLengths& lengths) {
@@ -74,13 +76,20 @@ Fields fields_of(const AttentionOptions& options) {
                  {"alibi_slopes", &options.alibi_slopes},
                  {"mask", &options.mask},
                  {"mask_rows", choice(options.mask_rows, "MaskRows", MaskRows::kPosition)},
-                 {"slot_bias", &options.slot_bias}});
+                 {"slot_bias", &options.slot_bias},
+                 {"key_ranges", &options.key_ranges},
+                 {"mask_scale", &options.mask_scale},
+                 {"cycle_mask_heads", &options.cycle_mask_heads},
+                 {"quantise_q", &options.quantise_q},
+                 {"mask_in_plan", &options.mask_in_plan}});
   return fields;
 }
 
 Fields fields_of(const SparseMlaOptions& options) {
   Fields fields = softmax_fields(options);
-  fields.append({{"lse_counts_sink", &options.lse_counts_sink}, {"max_scores", &options.max_scores, kWritten}});
+  fields.append({{"lse_counts_sink", &options.lse_counts_sink},
+                 {"max_scores", &options.max_scores, kWritten},
+                 {"mask_in_plan", &options.mask_in_plan}});
   return fields;
 }
 

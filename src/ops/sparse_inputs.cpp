@@ -35,7 +35,7 @@ KeyStream rows_of(const KeyStream& given) {
 // Checks lengths only: which pages must exist depends on the operator.
 Stream check_lengths(Call& call, const KeyStream& given, Stream stream, const Tokens& host_tokens) {
   const View table = std::exchange(stream.table, {});
-  stream = check_stream_values(call, given, stream, host_tokens, 1);
+  stream = check_stream_values(call, given, call[given.mask], stream, host_tokens, 1);
   stream.table = call.on_host(table);
   return stream;
 }
@@ -137,11 +137,12 @@ void check_index_keys(const Argument& cache, const Argument& q, const IndexProbl
   const CacheRows& keys = problem.keys.keys;
   const RowPart& part = keys.main;
   if (keys.width() != problem.width) cache.fail("has ", keys.width(), " channels, but ", q, " has ", problem.width);
-  if (keys.rope.width != 0 || part.offsets || part.group_shift != kWholeRow) {
-    cache.fail("must hold a row in one part, with no offsets and at most one scale");
-  }
+  if (keys.rope.width != 0 || part.scaled_by_channel())
+    cache.fail("must hold a row in one part, with no offsets and no scales for channels");
+  if (q.tensor().device.type == DeviceType::kCpu) return;
+  if (part.group_shift != kWholeRow) cache.fail("has several scales for a row, which only the CPU takes");
   if (part.codes.dtype != problem.q.dtype && part.codes.dtype != DType::kFloat8E4M3) {
-    cache.fail("has type ", part.codes.dtype, ", expected float8_e4m3fn or the type of ", q, ", which is ",
+    cache.fail("has type ", part.codes.dtype, ", but on CUDA it must be float8_e4m3fn or that of ", q, ", which is ",
                problem.q.dtype);
   }
 }
@@ -209,8 +210,9 @@ CallInfo index_topk(const Tensor& q, const Tensor& weights, const KeyStream& key
 
   if (call.checks_values()) {
     const Tokens tokens = check_token_values(call, axes);
-    check_stream_values(call, keys, problem.keys, tokens, 1);
-    if (problem.physical) check_stream_values(call, options.slots_in, problem.slots_in, tokens, 1);
+    check_stream_values(call, keys, call[keys.mask], problem.keys, tokens, 1);
+    if (problem.physical)
+      check_stream_values(call, options.slots_in, call[options.slots_in.mask], problem.slots_in, tokens, 1);
   }
   return call.run(problem);
 }

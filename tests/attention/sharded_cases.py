@@ -35,10 +35,18 @@ class Ranks:
         return table.where(torch.randint(self.size // 4, self.size, table.shape) == self.rank, -1)
 
     def sharded(self, arguments):
-        def stream(value):
-            return replace(value, page_table=self.shard(value.page_table)) if isinstance(value, KeyStream) else value
+        def own(table, mask):
+            return self.shard(table if mask is None else table.clamp(min=0))  # page 0 holds NaN
 
-        return {name: self.shard(value) if name == "page_table" else stream(value) for name, value in arguments.items()}
+        def stream(value):
+            return (
+                replace(value, page_table=own(value.page_table, value.mask)) if isinstance(value, KeyStream) else value
+            )
+
+        paging = (
+            {"page_table": own(arguments["page_table"], arguments.get("mask"))} if "page_table" in arguments else {}
+        )
+        return {name: stream(value) for name, value in arguments.items()} | paging
 
     def call(self, operator, *args, **kwargs):
         args, kwargs = to_device((args, kwargs), self.device)
@@ -131,7 +139,7 @@ def test_empty_batches_tables_and_caches(ranks):
 
 
 @pytest.mark.parametrize("top_k", [0, 1, 24, 200])
-@pytest.mark.parametrize("kind", ["distinct", "ties", "not-finite"])
+@pytest.mark.parametrize("kind", ["distinct", "ties", "not-finite", "window", "mask"])
 def test_the_indexer_picks_what_one_machine_does(kind, top_k, ranks):
     lens = [150, 0, 37]
     table, pages = shuffled_table(lens, 8)
@@ -141,6 +149,10 @@ def test_the_indexer_picks_what_one_machine_does(kind, top_k, ranks):
     if kind == "not-finite":
         rows[:, 1], rows[:, 2, :, 0] = math.nan, math.inf
     keys = KeyStream(rows, table, ints(lens), causal=True, ratio=2, residual=ints([1, 0, 0]))
+    if kind == "window":
+        keys = replace(keys, ratio=1, residual=None, window=(60, 0))
+    if kind == "mask" and not ranks.backend.is_cuda:
+        keys = replace(keys, mask=torch.randn(6, 150).where(torch.rand(6, 150) < 0.5, -math.inf))
     options = {"cu_seqlens_q": offsets([3, 1, 2]), "q_lens": ints([3, 1, 1]), "return_scores": True}
     expected = attnkit.index_topk(
         *to_device((q, weights, keys, top_k), ranks.device), **to_device(options, ranks.device)
@@ -214,7 +226,6 @@ def test_what_every_rank_refuses(ranks):
 
     keys = KeyStream(randn(20, 16, 1, 64), table, own["kv_lens"])
     for argument, changes in {
-        "keys.window": {"window": (5, 0)},
         "keys.kv_lens": {"kv_lens": ints([150, -1, 3])},
         "keys.page_table": {"page_table": torch.full_like(table, -1)},
     }.items():

@@ -1,8 +1,10 @@
 """paged_attention, attention and mla_attention against the reference: model shapes, options and cache formats."""
 
+import itertools
 import math
 from functools import partial
 
+import pytest
 import torch
 from attention_cases import SINKS, Recipe, for_each, gqa, mla, uniform
 from helpers import BF16, FP8, FP16, FP32, INT8, ints
@@ -143,6 +145,13 @@ OPTIONS = {
     "mask-by-request-per-head": {"mask": uniform(-3, 3, 1, "heads", "keys"), "mask_rows": MaskRows.REQUEST},
     "mask-by-position": {"mask": uniform(-3, 3, "keys", "keys"), "mask_rows": MaskRows.POSITION},
     "mask-by-position-per-head": {"mask": uniform(-3, 3, "keys", "heads", "keys"), "mask_rows": MaskRows.POSITION},
+    "mask-per-group": {"mask": uniform(-1, 1, "tokens", 2, "keys", dtype=torch.bool)},
+    "mask-across-groups": {"mask": uniform(-3, 3, "tokens", 3, "keys")},
+    "mask-cycled": {"mask": uniform(-1, 1, "tokens", 2, "keys", dtype=torch.bool), "cycle_mask_heads": True},
+    "mask-scaled": {"mask": hidden_at_random, "mask_scale": torch.tensor([0.5, 0, -1, 2, 1, 0.01])},
+    "ranges": {"key_ranges": uniform(-20, 170, "tokens", 2, dtype=torch.int32)},
+    "ranges-causal": {"key_ranges": uniform(-20, 170, "tokens", 2, dtype=torch.int64), "causal": True},
+    "ranges-for-all": {"key_ranges": ints([[5, 2**40]], torch.int64)},
     "fp32-out": {"out_dtype": FP32, "causal": True},
     "rope-apart": {"rope": 16, "cache": {"rope": 24}},
     "batched": {"form": "batched", "causal": True},
@@ -166,6 +175,7 @@ OPTIONS = {
     },
 }
 EMULATED_OPTIONS = {"window", "mask-infinite", "q-positions-window", "padded", "ragged", "fp32-out", "everything"}
+EMULATED_OPTIONS |= {"ranges", "mask-cycled", "mask-scaled"}
 
 
 def options():
@@ -210,6 +220,28 @@ def formats():
             yield f"int8-q-per-{per}-{stage}", shape(dtype=dtype, int8_q=per, cache={"dtype": INT8, "scale": per})
 
 
+def cpu_formats():
+    """ggml's blocks, and types that differ between queries, keys and values."""
+    kinds = TYPES | {"q8": Format.Q8_0, "q4": Format.Q4_0}
+    for stage, lengths in {"decode": ([150, 9, 77], None), "prefill": ([130, 41], [50, 41])}.items():
+        shape = partial(Gqa, *lengths, width=128, causal=True)
+        for i, (k, v) in enumerate(itertools.product(kinds, repeat=2)):
+            caches = {"cache": {"dtype": kinds[k]}, "v_cache": {"dtype": kinds[v]}}
+            yield f"{k}-{v}-{stage}", shape(dtype=(FP32, FP32, BF16, FP16)[i % 4], **caches)
+        for name in ("q8", "q4"):
+            blocks = {"dtype": kinds[name]}
+            for width, value_width in ((32, 32), (96, 160), (576, 64)):
+                yield f"{name}-{width}_{value_width}-{stage}", shape(width=width, value_width=value_width, cache=blocks)
+            yield f"{name}-BNSD-{stage}", shape(cache=blocks | {"layout": Layout.BNSD}, page_size=5)
+            yield f"{name}-ragged-{stage}", shape(cache=blocks, addressing="ragged")
+            yield f"{name}-quantised-q-{stage}", shape(cache=blocks, dtype=FP32, quantise_q=True)
+            yield f"{name}-everything-{stage}", shape(cache=blocks, **OPTIONS["everything"] | {"kv_starts": None})
+            yield f"{name}-mla-{stage}", Mla(*lengths, cache=blocks, dtype=FP32, causal=True, sample=9)
+    for name, group in itertools.product(("q8", "q4"), (1, 2, 3, 5, 7, 8, 16)):
+        yield f"{name}-groups-of-{group}", Gqa([2100, 3], heads=3 * group, kv_heads=3, cache={"dtype": kinds[name]})
+    yield "rope-of-another-type", Mla([100, 33], rope=64, cache={"rope": 64, "rope_dtype": FP32, "dtype": FP16})
+
+
 @for_each(dict(gqa_shapes()))
 def test_gqa_shape(recipe, backend):
     recipe.build().check(backend)
@@ -227,4 +259,11 @@ def test_option(recipe, backend):
 
 @for_each(dict(formats()))
 def test_cache_format(recipe, backend):
+    recipe.build().check(backend)
+
+
+@for_each(dict(cpu_formats()))
+def test_cpu_format(recipe, backend):
+    if backend.is_cuda:
+        pytest.skip("for the CPU only")
     recipe.build().check(backend)

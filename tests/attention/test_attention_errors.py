@@ -13,6 +13,8 @@ from attnkit import Cache, Format, IndexMode, KeyStream, Layout, MaskRows
 
 pytestmark = pytest.mark.emulated
 
+SLOTS = {"indices": ints([[0]] * 3), "index_mode": IndexMode.PHYSICAL}
+
 
 def zeros(*shape, dtype=FP32):
     return torch.zeros(shape, dtype=dtype)
@@ -45,7 +47,7 @@ def valid_call(operator):
 def check_refusal(backend, operator, arguments, name, message, **context):
     arguments = to_device(arguments, backend.device)
     outputs = [arguments[output] for output in ("out", "lse") if isinstance(arguments[output], torch.Tensor)]
-    with refused(name, f"^{operator.__name__}: {name} .*{message}", untouched=outputs):
+    with refused(name, f"^{operator.__name__}: {name} .*({message})", untouched=outputs):
         operator(**arguments, context=backend.context(**{"check_values": True} | context))
 
 
@@ -78,7 +80,6 @@ def test_the_calls_that_the_mistakes_spoil_are_valid(operator, best_backend):
         ("q_scale", "is for an int8 q", zeros(4)),
         ("k_cache", "is required", None),
         ("k_cache", "has shape", randn(20, 32)),
-        ("k_cache", "has type float16", randn(5, 4, 2, 16, dtype=FP16)),
         ("k_cache", "float8_e5m2", zeros(5, 4, 2, 16, dtype=torch.float8_e5m2)),
         ("k_cache", "name its packed format", zeros(5, 4, 2, 16, dtype=torch.uint8)),
         ("k_cache", "24 channels", randn(5, 4, 2, 24)),
@@ -96,10 +97,10 @@ def test_the_calls_that_the_mistakes_spoil_are_valid(operator, best_backend):
         ("k_cache.offset", "has shape", codes(offset=zeros(32))),
         ("k_cache.offset", "per-token", codes(scale=zeros(5, 4, 2), offset=zeros(2, 16))),
         ("k_cache.rope", "but k_cache has", Cache(randn(5, 4, 2, 8), rope=randn(4, 4, 2, 8))),
-        ("k_cache.rope", "has type", Cache(randn(5, 4, 2, 8), rope=randn(5, 4, 2, 8, dtype=FP16))),
+        ("k_cache.rope", "has type", Cache(randn(5, 4, 2, 8), rope=zeros(5, 4, 2, 8, dtype=INT8))),
         ("v_cache", "is required", None),
         ("v_cache", "but k_cache has", randn(6, 4, 2, 16)),
-        ("v_cache", "has type", randn(5, 4, 2, 16, dtype=FP32)),
+        ("v_cache", "has type", zeros(5, 4, 2, 16, dtype=torch.int32)),
         ("v_cache", "limit is 576", randn(5, 4, 2, 580)),
         ("v_cache", "in one part", Cache(randn(5, 4, 2, 8), rope=randn(5, 4, 2, 8))),
         ("page_table", "is required", None),
@@ -140,6 +141,13 @@ def test_the_calls_that_the_mistakes_spoil_are_valid(operator, best_backend):
         ("mask", "has shape", zeros(2, 8)),
         ("mask", "6 columns", zeros(3, 6)),
         ("mask", "6 rows", {"mask": zeros(6, 8), "mask_rows": MaskRows.POSITION}),
+        ("mask", "3 heads, which do not divide", zeros(3, 3, 8)),
+        ("mask_scale", "needs mask", zeros(4)),
+        ("mask_scale", "has shape", {"mask": zeros(3, 8), "mask_scale": zeros(2)}),
+        ("key_ranges", "has shape", ints([[0, 1]] * 2)),
+        ("key_ranges", "3 numbers", ints([[0, 1, 2]] * 3)),
+        ("key_ranges", "has type", zeros(3, 2)),
+        ("quantise_q", "multiple of 32", True),
         ("mask_rows", "expected an attnkit.MaskRows", 1),
         ("out", "has shape", poisoned((3, 4, 8), BF16)),
         ("out", "has type", poisoned((3, 4, 16), FP16)),
@@ -210,7 +218,12 @@ def test_sparse_mla_attention(name, message, changes, best_backend):
 @for_each_mistake(
     [
         ("cache", "512 channels", randn(5, 4, 1, 512)),
-        ("cache", "has type", randn(5, 4, 1, 576, dtype=FP16)),
+        ("cache", "has type", zeros(5, 4, 1, 576, dtype=torch.int32)),
+        ("key_ranges", "has shape", ints([0, 1])),
+        ("key_ranges", "physical", {"key_ranges": ints([[0, 1]]), **SLOTS}),
+        ("mask", "has shape|only on the CPU", zeros(3, 4, 8)),
+        ("mask", "6 columns|only on the CPU", zeros(3, 6)),
+        ("mask", "physical|only on the CPU", {"mask": zeros(3, 8), **SLOTS}),
         ("page_table", "names page 9", ints([[3, 9], [4, -1]])),
         ("page_table", "names page -1", {"page_table": ints([[3, -1], [4, -1]]), "indices": ints([[5]] * 3)}),
         ("kv_lens", "is -3", ints([7, -3])),
@@ -266,12 +279,21 @@ def test_an_unknown_keyword(best_backend):
         )
 
 
-def test_float32_on_cuda(best_backend):
-    if not best_backend.is_cuda:
-        pytest.skip("the CPU takes float32")
-    arguments = valid_call(attnkit.attention)
-    arguments |= {name: arguments[name].float() for name in ("q", "k", "v", "out")}
-    check_refusal(best_backend, attnkit.attention, arguments, "q", "only on the CPU")
+@for_each_mistake(
+    [
+        ("q", "only on the CPU", {"q": zeros(3, 4, 16), "k": zeros(9, 2, 16), "v": zeros(9, 2, 16), "out": None}),
+        ("k", "on CUDA it must be bfloat16", randn(9, 2, 16, dtype=FP16)),
+        ("v", "on CUDA it must be bfloat16", zeros(9, 2, 16)),
+        ("v", "only the CPU", {"v": Cache(zeros(9, 2, 34, dtype=INT8), format=Format.Q8_0), "out": None}),
+        ("quantise_q", "needs the CPU", {"q": randn(3, 4, 32), "k": randn(9, 2, 32), "quantise_q": True}),
+    ]
+)
+def test_what_only_the_cpu_takes(name, message, changes, best_backend):
+    arguments = valid_call(attnkit.attention) | changes
+    if best_backend.is_cuda:
+        check_refusal(best_backend, attnkit.attention, arguments, name, message)
+    else:
+        assert attnkit.attention(**arguments).isfinite().all()
 
 
 def test_tensors_on_two_devices(best_backend):

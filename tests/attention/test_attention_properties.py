@@ -16,6 +16,17 @@ DRAWS = int(os.environ.get("ATTNKIT_TEST_DRAWS", "100"))
 EMULATED_DRAWS = 10
 
 
+def in_runs(make_mask, length):
+    """Hides some more keys, in runs that neighbouring rows share."""
+
+    def make(sizes):
+        mask = make_mask(sizes)
+        hidden = torch.rand(mask.shape[-1] // length + 1).repeat_interleave(length)[: mask.shape[-1]] < 0.4
+        return mask.masked_fill(hidden, False if mask.dtype == torch.bool else -torch.inf)
+
+    return make
+
+
 class Draw(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
@@ -57,15 +68,17 @@ class Draw(random.Random):
             options |= {"dtype": codes, "scale": scale, "offset": scale != "token" and self.random() < 0.25}
         return options
 
-    def mask(self, form):
+    def mask(self, form, heads):
         rows = self.one_of(*MaskRows)
         axes = {MaskRows.TOKEN: ["tokens"], MaskRows.REQUEST: ["requests"], MaskRows.POSITION: [1200]}[rows]
         if self.random() < 0.2:
             axes = [1, 1] if rows is MaskRows.TOKEN and form == "batched" else [1]
         if axes != [1200]:
-            axes += self.one_of([], [1], ["heads"])
+            axes += self.one_of([], [1], ["heads"], [self.choice([n for n in range(1, heads + 1) if heads % n == 0])])
         dtype = self.one_of(torch.bool, BF16, FP16, FP32)
-        return {"mask": uniform(-2, 4, *axes, "keys", dtype=dtype), "mask_rows": rows}
+        mask = in_runs(uniform(-2, 4, *axes, "keys", dtype=dtype), self.one_of(1, 5, 70, 300))
+        options = self.some_of(0.3, mask_scale=uniform(-1, 2, "heads"), cycle_mask_heads=True)
+        return options | {"mask": mask, "mask_rows": rows}
 
 
 def drawn_attention(seed):
@@ -107,10 +120,11 @@ def drawn_attention(seed):
         slot_bias=uniform(-9, 9, "slots"),
         kv_starts=uniform(0, 40, "requests", dtype=torch.int32),
         q_positions=uniform(0, 100, "tokens", dtype=torch.int64),
+        key_ranges=uniform(-30, 200, "tokens", 2, dtype=torch.int32),
         batch_invariant=True,
     )
     if draw.random() < 0.3:
-        call |= draw.mask(call["form"])
+        call |= draw.mask(call["form"], call["heads"])
         if call["mask_rows"] is MaskRows.POSITION:  # a query at a negative position has no row, so it must see no key
             call["causal"] = True
     print(kv_lens, call)
@@ -128,12 +142,15 @@ def drawn_stream(draw, requests, width):
     stream |= draw.some_of(0.6, causal=True) | draw.some_of(
         0.1, q_positions=uniform(-2, 99, "tokens", dtype=torch.int32)
     )
+    by_position = draw.some_of(0.15, key_ranges=uniform(-30, 200, "tokens", 2, dtype=torch.int32))
+    if not draw.small:
+        by_position |= draw.some_of(0.15, mask=in_runs(uniform(-2, 2, "tokens", "keys"), 40))
     if draw.random() < 0.6:
         topk = draw.one_of(1, 31, 64) if draw.small else draw.one_of(1, 64, 128, 512, draw.randint(0, 300))
         stream |= {"topk": topk, "invalid": draw.one_of(0, 0.1, 0.9)}
         stream |= draw.some_of(0.3, index_lens=uniform(-2, topk + 9, "tokens", dtype=torch.int32))
         stream |= draw.some_of(0.3 if stream["addressing"] == "paged" else 0, index_mode=IndexMode.PHYSICAL)
-    return stream
+    return stream if "index_mode" in stream else stream | by_position
 
 
 def drawn_sparse(seed):

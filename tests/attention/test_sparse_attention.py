@@ -76,6 +76,12 @@ STREAMS = {
     "ratio-without-residual": {"ratio": 4, "causal": True},
     "ratio-without-mask": {"ratio": 4, "residual": ints([2, 1, 0])},
     "ratio-with-positions": {"ratio": 4, "causal": True, "q_positions": uniform(-2, 300, "tokens", dtype=torch.int32)},
+    "ranges": {"key_ranges": uniform(-9, 99, "tokens", 2, dtype=torch.int32)},
+    "indices-in-ranges": {"topk": 60, "key_ranges": uniform(-9, 99, "tokens", 2, dtype=torch.int64)},
+    "mask": {"mask": uniform(-1, 1, "tokens", "keys", dtype=torch.bool), "causal": True},
+    "mask-of-terms": {"mask": uniform(-3, 3, 1, "keys", dtype=FP16), "ratio": 3, "causal": True},
+    "indices-masked": {"topk": 60, "invalid": 0.2, "mask": uniform(-1, 1, "tokens", "keys", dtype=torch.bool)},
+    "q4": {"cache": {"dtype": Format.Q4_0}, "topk": 40},
     "indices": {"topk": 50},
     "indices-top-1": {"topk": 1},
     "indices-top-0": {"topk": 0},
@@ -93,7 +99,7 @@ STREAMS = {
     "v4-dense": {"cache": V4, "addressing": "dense"},
     "fp8-per-token": {"cache": {"dtype": FP8, "scale": "token", "rope": 64}, "topk": 40},
 }
-EMULATED_STREAMS = {"ratio", "indices-with-lengths", "physical-invalid", "ragged-indices"}
+EMULATED_STREAMS = {"ratio", "indices-with-lengths", "physical-invalid", "ragged-indices", "ranges"}
 OPTIONS = {
     "lse-without-sink": {"sinks": SINKS, "lse_counts_sink": False},
     "sinks-extreme": {"heads": 6, "sinks": torch.tensor([-math.inf, math.inf, 1e4, -1e4, 90, 0])},

@@ -120,7 +120,7 @@ def appending_call():
     [
         ("q", {"q": randn(2, 4, 16)}),
         ("k_cache", {"q": randn(2, 1, 3, 16)}),
-        ("k_cache", {"q": randn(2, 1, 4, 16, dtype=FP16)}),
+        ("k_cache", {"q": randn(2, 1, 4, 8)}),
         ("k", {"k": None, "v": None}),
         ("k", {"k": randn(2, 1, 1, 16)}),
         ("v", {"v": None}),
@@ -240,7 +240,7 @@ def test_packed_calls_name_their_own_arguments(best_backend):
         ("qkv", flash_attn.flash_attn_qkvpacked_func, [qkv[:, :, :2]]),
         ("dropout_p", flash_attn.flash_attn_qkvpacked_func, [qkv, 0.1]),
         ("kv", flash_attn.flash_attn_kvpacked_func, [qkv[:, :, 0], qkv]),
-        ("kv", flash_attn.flash_attn_kvpacked_func, [qkv[:, :, 0], qkv[:, :, 1:].half()]),
+        ("kv", flash_attn.flash_attn_kvpacked_func, [qkv[:, :, 0], qkv[:, :, 1:].double()]),
         ("cu_seqlens", flash_attn.flash_attn_varlen_qkvpacked_func, [qkv[0], cu + 1, 2]),
         ("kv", flash_attn.flash_attn_varlen_kvpacked_func, [qkv[0, :, 0], qkv[0], cu, cu, 2, 2]),
     ]:

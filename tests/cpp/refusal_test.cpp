@@ -78,7 +78,7 @@ TEST(BadCaches, AreNamed) {
   };
   EXPECT_EQ(refused([](Cache&) {}), "nothing");
   EXPECT_EQ(refused([](Cache& cache) { cache.layout = Layout{3}; }), "cache.layout");
-  EXPECT_EQ(refused([](Cache& cache) { cache.format = Format{4}; }), "cache.format");
+  EXPECT_EQ(refused([](Cache& cache) { cache.format = Format{99}; }), "cache.format");
   const Tensor unaligned(static_cast<char*>(scale.data) + 1, DType::kFloat32, {});
   EXPECT_EQ(refused([&](Cache& cache) { cache.scale = unaligned; }), "cache.scale");
 }

@@ -59,8 +59,17 @@ class Reference {
 
   std::vector<Term> select(const Token& token, int64_t kv_head) {
     std::vector<Term> terms;
+    const int64_t group = call_.q.size(-2) / streams_[0].kv_heads();
+    const auto hidden = [&](int64_t key) {
+      const int64_t position = streams_[0].position(token, kv_head);
+      for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        if (term_of(token, head, position, key).value != -INFINITY) return false;
+      }
+      return true;
+    };
     for (const StreamModel& stream : streams_) {
-      for (const StreamModel::Key place : stream.select(token, kv_head)) {
+      for (const StreamModel::Key place :
+           options_.mask ? stream.select(token, kv_head, hidden) : stream.select(token, kv_head)) {
         const Row& key = decoded(stream.cache(), place.slot, kv_head);
         terms.push_back({place, &key, values_ ? &decoded(*values_, place.slot, kv_head) : &key});
       }
@@ -74,16 +83,26 @@ class Reference {
       const double factor = at(scale, scale.rank == 1 ? Index{head} : token.at + head).real();
       for (Real& x : q) x = perhaps_rounded(x * factor, type_);
     }
-    return joined(q, read_row(options_.q_rope, token.at + head));
+    q = joined(q, read_row(options_.q_rope, token.at + head));
+    if (!options_.quantise_q) return q;
+    require(q.size() % 32 == 0, "accepted queries that are no whole blocks");
+    Row coarse;
+    for (size_t c = 0; c < q.size(); c += 32) coarse = joined(coarse, through_q8_0(std::span(q).subspan(c, 32)));
+    return coarse;
   }
 
-  double mask_term(const Token& token, int64_t head, int64_t position, int64_t key) const {
+  Real term_of(const Token& token, int64_t head, int64_t position, int64_t key) const {
     const Tensor& mask = options_.mask;
     Index row = options_.mask_rows == MaskRows::kRequest ? Index{token.request} : Index{position};
     if (options_.mask_rows == MaskRows::kToken) row = token.at;
     require(key < mask.size(-1), "accepted a mask that is too narrow");
-    const double term = broadcast_at(mask, (mask.rank > row.rank() + 1 ? row + head : row) + key).real();
-    return mask.dtype != DType::kBool ? term : term != 0 ? 0 : -INFINITY;
+    if (mask.rank > row.rank() + 1) {
+      const int64_t planes = mask.size(-2), heads = call_.q.size(-2);
+      require(planes > 0 && heads % planes == 0, "accepted a mask whose heads form no groups");
+      row = row + (options_.cycle_mask_heads ? head % planes : head / (heads / planes));
+    }
+    const double term = mask_term(broadcast_at(mask, row + key));
+    return term != -INFINITY && options_.mask_scale ? Real(term) * at(options_.mask_scale, {head}).real() : term;
   }
 
   Row scores(const Token& token, int64_t head, const std::vector<Term>& terms) const {
@@ -103,8 +122,8 @@ class Reference {
       x = x * scale;
       if (options_.softcap != 0) x = tanh(x / options_.softcap) * options_.softcap;
       if (slopes) x = x - Real(slope) * std::abs(static_cast<double>(position) - static_cast<double>(place.position));
-      const double term = options_.mask ? mask_term(token, head, position, place.position) : 0;
-      all.push_back(term == -INFINITY && std::isfinite(x.value) ? term : x + term);
+      const Real term = options_.mask ? term_of(token, head, position, place.position) : place.term;
+      all.push_back(term.value == -INFINITY && std::isfinite(x.value) ? term : x + term);
     }
     return all;
   }
@@ -178,6 +197,7 @@ class Builder {
     options.cu_seqlens_q = batch_.cu_seqlens_q;
     options.q_lens = batch_.q_lens;
     if (latent || trial.flag()) options.scale = trial.real(trial.pick({0.07F, 0.01F, 0.3F, -0.1F, 2.F}));
+    options.mask_in_plan = trial.flag();
     if (trial.one_in(3)) options.sinks = trial.floats({heads_});
     if (!trial.one_in(4)) options.lse = trial.output(DType::kFloat32, rows);
   }
@@ -189,23 +209,25 @@ class Builder {
     shape_.heads = table_heads != 0 && trial_.flag() ? 1 : kv_heads_;
     shape_.width = width_;
     const CacheKind int8_keys{.floats = type_, .codes = DType::kInt8, .rope = rope_, .may_pack = false};
-    paging.stream.cache = draw_cache(trial_, shape_, int8_q_ ? int8_keys : CacheKind{.floats = type_});
+    paging.stream.cache = draw_cache(trial_, shape_, int8_q_ ? int8_keys : CacheKind{.floats = cache_type()});
     call.streams.push_back(paging.stream);
   }
 
   void add_values() {
     shape_.width = value_width_;
-    call.values = draw_cache(trial_, shape_, {.floats = type_, .rope = 0, .may_pack = false});
+    call.values = draw_cache(trial_, shape_, {.floats = cache_type(), .one_part = true});
   }
 
   void add_sparse_selection() {
     KeyStream& stream = call.streams.back();
     draw_ratio(trial_, batch_, stream);
     draw_window(trial_, batch_, most_keys_, stream);
+    if (trial_.one_in(4)) stream.mask = draw_mask(trial_, batch_.token_axes + most_keys_);
     if (trial_.one_in(3)) return;
     const int topk = trial_.size(0, most_keys_), reach = trial_.size(1, most_keys_ + 2);
     stream.indices = trial_.integers(batch_.token_axes + topk, [&] { return trial_.noise(-2, reach); });
     if (trial_.one_in(3)) stream.index_lens = trial_.integers(batch_.token_axes, [&] { return trial_.noise(0, topk); });
+    if (stream.mask || stream.key_ranges) return;
     stream.index_mode = trial_.pick({IndexMode::kLogical, IndexMode::kPhysical});
   }
 
@@ -216,6 +238,8 @@ class Builder {
     options.causal = stream.causal;
     options.window = stream.window;
     options.q_positions = stream.q_positions;
+    options.key_ranges = stream.key_ranges;
+    options.quantise_q = trial_.spoils() || (!int8_q_ && width_ % 32 == 0 && trial_.one_in(4));
 
     const Index requests{batch_.requests()}, heads{heads_};
     if (int8_q_) options.q_scale = trial_.scales(type_, trial_.flag() ? batch_.token_axes + heads : heads, 1. / 96);
@@ -236,6 +260,8 @@ class Builder {
   Attention call;
 
  private:
+  DType cache_type() { return !int8_q_ && trial_.one_in(4) ? trial_.float_type() : type_; }
+
   void add_mask() {
     AttentionOptions& options = call.options;
     options.mask_rows = trial_.pick({MaskRows::kToken, MaskRows::kRequest, MaskRows::kPosition});
@@ -245,11 +271,11 @@ class Builder {
     }
     Index shape = options.mask_rows == MaskRows::kRequest ? Index{batch_.requests()} : Index{most_keys_ + 1};
     if (options.mask_rows == MaskRows::kToken) shape = batch_.token_axes;
-    if (heads_ <= 8 && trial_.flag()) shape = shape + heads_;
+    if (const int planes = trial_.size(0, 8); planes > 0 && heads_ % planes == 0) shape = shape + planes;
     if (trial_.one_in(4)) shape[trial_.below(shape.rank())] = 1;
-    const auto term = [&] { return trial_.noise(0, 3) == 0 ? -INFINITY : trial_.noise(-20, 20) / 8.; };
-    options.mask = trial_.flag() ? trial_.filled(trial_.float_type(), shape + most_keys_, term)
-                                 : trial_.input(DType::kBool, shape + most_keys_);
+    options.mask = draw_mask(trial_, shape + most_keys_);
+    options.cycle_mask_heads = trial_.flag();
+    if (trial_.one_in(4)) options.mask_scale = trial_.floats({heads_});
   }
 
   Trial& trial_;
@@ -321,7 +347,8 @@ void fuzz_sparse_mla_attention(Trial& trial) {
                            .sinks = common.sinks,
                            .lse = common.lse,
                            .lse_counts_sink = call.lse_counts_sink,
-                           .max_scores = call.max_scores};
+                           .max_scores = call.max_scores,
+                           .mask_in_plan = common.mask_in_plan};
   const KeyStream extra = call.streams.size() == 2 ? call.streams[1] : KeyStream();
   const auto run = [&](const Context& context) {
     return sparse_mla_attention(call.q, call.streams[0], extra, call.out, options, context);

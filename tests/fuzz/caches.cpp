@@ -43,14 +43,38 @@ Tensor draw_part(Draw& draw, const CacheShape& cache, Layout layout, DType type,
   return written ? draw.output(type, shape, strides) : draw.input(type, shape, strides);
 }
 
-Cache draw_packed(Draw& draw, const CacheShape& shape, bool written) {
+const std::map<Format, Packing> kPackings = {
+    {Format::kFp8V32, {512, 128, 8, DType::kFloat32, Packing::kAfterCodes, 64}},
+    {Format::kFp8V4, {448, 64, 8, DType::kUInt8, Packing::kAfterPage, 64, 1}},
+    {Format::kFp8Indexer, {128, 128, 8, DType::kFloat32, Packing::kAfterPage}},
+    {Format::kQ8_0, {0, 32, 8, DType::kFloat16, Packing::kBeforeGroup}},
+    {Format::kQ4_0, {0, 32, 4, DType::kFloat16, Packing::kBeforeGroup}},
+};
+
+std::vector<Format> formats_for(const CacheShape& shape, const CacheKind& kind) {
+  std::vector<Format> formats;
+  for (const auto& [format, packing] : kPackings) {
+    const bool fits = packing.channels == 0 ? shape.width % packing.group == 0
+                                            : shape.heads == 1 && shape.width == packing.channels + packing.rope;
+    if (fits && kind.may_pack && !(kind.one_part && packing.rope != 0)) formats.push_back(format);
+  }
+  return formats;
+}
+
+Cache draw_packed(Draw& draw, const CacheShape& shape, Format format, bool written) {
+  const Packing& packing = kPackings.at(format);
   Cache cache;
-  cache.format = shape.width == 576 ? Format::kFp8V32 : shape.width == 512 ? Format::kFp8V4 : Format::kFp8Indexer;
-  const int row_bytes = shape.width == 576 ? 656 : shape.width == 512 ? 584 : 132;
+  cache.format = format;
+  if (packing.channels == 0 && !shape.ragged && draw.flag()) cache.layout = Layout::kBNSD;
   const DType type = draw.pick({DType::kUInt8, DType::kFloat8E4M3});
-  cache.data = draw_part(draw, shape, Layout::kBSND, type, row_bytes, Strides::kContiguous, written);
+  const auto row_bytes = static_cast<int>(packing.row_bytes(shape.width - packing.rope));
+  cache.data = draw_part(draw, shape, cache.layout, type, row_bytes, Strides::kContiguous, written);
   if (!draw.spoilt()) CacheModel(cache, shape.ragged).fill_packed(draw);
   return cache;
+}
+
+Real q8_0_code(Real x, Real scale) {
+  return scale.value == 0 ? 0 : through(x / scale * 1, [](double y) { return std::clamp(std::round(y), -127., 127.); });
 }
 
 void draw_scales(Draw& draw, const CacheShape& shape, const CacheKind& kind, DType codes, int width, Cache& cache) {
@@ -71,25 +95,26 @@ void draw_scales(Draw& draw, const CacheShape& shape, const CacheKind& kind, DTy
 }  // namespace
 
 int draw_width(Draw& draw, int most) {
-  const int usual = draw.pick({0, 0, 0, 64, 128, 512, 576});
+  const int usual = draw.pick({0, 0, 0, 64, 128, 512, 576, 96});
   return usual != 0 && usual <= most ? usual : draw.size(1, draw.one_in(4) ? most : std::min(most, 80));
 }
 
 Cache draw_cache(Draw& draw, const CacheShape& shape, const CacheKind& kind) {
-  const bool packable = shape.heads == 1 && (shape.width == 576 || shape.width == 512 || shape.width == 128);
-  if (kind.may_pack && packable && draw.flag()) return draw_packed(draw, shape, kind.written);
+  if (const std::vector<Format> formats = formats_for(shape, kind); !formats.empty() && draw.flag()) {
+    return draw_packed(draw, shape, formats[draw.below(static_cast<int>(formats.size()))], kind.written);
+  }
 
   Cache cache;
   cache.layout = shape.ragged ? Layout::kBSND : draw.pick({Layout::kBSND, Layout::kBSND, Layout::kBNSD, Layout::kNZ});
   const DType codes =
       kind.codes != DType::kNone ? kind.codes : draw.pick({kind.floats, kind.floats, DType::kInt8, DType::kFloat8E4M3});
-  const int rope = kind.rope >= 0 ? kind.rope : draw.one_in(4) ? draw.size(0, shape.width - 1) : 0;
+  const int rope = kind.one_part ? 0 : kind.rope >= 0 ? kind.rope : draw.one_in(4) ? draw.size(0, shape.width - 1) : 0;
   cache.data = draw_part(draw, shape, cache.layout, codes, shape.width - rope, Strides::kAny, kind.written);
   if (rope > 0) cache.rope = draw_part(draw, shape, cache.layout, kind.floats, rope, Strides::kAny, kind.written);
   if (size_of(codes) == 1) draw_scales(draw, shape, kind, codes, shape.width - rope, cache);
   if (draw.spoils()) {
     if (draw.flag()) cache.layout = static_cast<Layout>(draw.below(4));
-    if (draw.flag()) cache.format = static_cast<Format>(draw.below(5));
+    if (draw.flag()) cache.format = static_cast<Format>(draw.below(static_cast<int>(kPackings.size()) + 2));
   }
   return cache;
 }
@@ -104,22 +129,28 @@ Tensor draw_slots(Draw& draw, const Index& shape, const CacheShape& cache) {
   });
 }
 
+Row through_q8_0(std::span<const Real> block) {
+  const Real scale = largest_magnitude(block) / 127;
+  Row values;
+  for (const Real x : block) values.push_back(q8_0_code(x, scale) * rounded(scale, DType::kFloat16));
+  return values;
+}
+
 CacheModel::CacheModel(const Cache& cache, bool ragged) : cache_(cache) {
-  require(cache.data && cache.layout <= Layout::kNZ && cache.format <= Format::kFp8Indexer, "accepted no sound cache");
+  require(cache.data && cache.layout <= Layout::kNZ && (!packed() || kPackings.contains(cache.format)),
+          "accepted no sound cache");
   const Tensor& data = cache_.data = with_all_axes(cache.data, cache.layout, ragged);
   cache_.rope = with_all_axes(cache.rope, cache.layout, ragged);
   pages_ = data.shape[0];
   page_size_ = data.size(cache.layout == Layout::kBSND ? 1 : -2);
   heads_ = data.size(cache.layout == Layout::kBSND ? 2 : 1);
-  code_width_ = cache.format == Format::kFp8V32 ? 512 : cache.format == Format::kFp8V4 ? 448 : 128;
-  rope_width_ = cache.format == Format::kFp8Indexer ? 0 : 64;
-  if (packed()) return;
   code_width_ = width_of(data);
   rope_width_ = width_of(cache_.rope);
-}
-
-int64_t CacheModel::group_width() const {
-  return cache_.format == Format::kFp8V32 ? 128 : cache_.format == Format::kFp8V4 ? 64 : code_width_;
+  if (!packed()) return;
+  packing_ = kPackings.at(cache.format);
+  code_width_ = ggml() ? code_width_ / packing_.row_bytes(packing_.group) * packing_.group : packing_.channels;
+  rope_width_ = packing_.rope;
+  require(packing_.row_bytes(code_width_) == width_of(data), "accepted rows of the wrong size");
 }
 
 Element CacheModel::in_layout(const Tensor& tensor, int64_t slot, int64_t head, int64_t c) const {
@@ -131,28 +162,43 @@ Element CacheModel::in_layout(const Tensor& tensor, int64_t slot, int64_t head, 
   return at(tensor, {page, head, c / tensor.shape[4], row, c % tensor.shape[4]});
 }
 
-// Counted from the start of the slot's page.
-Element CacheModel::in_page(int64_t slot, int64_t bytes, DType type) const {
+// Counted from the start of the head's rows in the slot's page.
+Element CacheModel::in_page(int64_t slot, int64_t head, int64_t bytes, DType type) const {
+  require(slot >= 0 && slot < slots(), "accepted a slot outside the cache");
   const int64_t row_bytes = cache_.data.shape[3];
-  return {in_layout(cache_.data, slot - slot % page_size_ + bytes / row_bytes, 0, bytes % row_bytes).address, type};
+  return {in_layout(cache_.data, slot - slot % page_size_ + bytes / row_bytes, head, bytes % row_bytes).address, type};
 }
 
+// From one slot's codes to the next's.
+int64_t CacheModel::body_bytes() const {
+  if (packing_.scales != Packing::kAfterPage) return cache_.data.shape[3];
+  return code_width_ * packing_.code_bits / 8 + 2 * rope_width_;
+}
+
+// For codes of 4 bits, the byte that holds it.
 Element CacheModel::channel(int64_t slot, int64_t head, int64_t c) const {
   const int64_t turned = c - code_width_;
   if (!packed()) return turned < 0 ? in_layout(cache_.data, slot, head, c) : in_layout(cache_.rope, slot, head, turned);
-  require(slot >= 0 && slot < slots(), "accepted a slot outside the cache");
-  const int64_t row_bytes = cache_.format == Format::kFp8V32 ? 656 : cache_.format == Format::kFp8V4 ? 576 : 128;
-  const int64_t start = slot % page_size_ * row_bytes;
-  if (turned < 0) return in_page(slot, start + c, DType::kFloat8E4M3);
-  return in_page(slot, start + row_bytes - 128 + 2 * turned, DType::kBFloat16);
+  const int64_t start = slot % page_size_ * body_bytes();
+  if (turned >= 0) return in_page(slot, head, start + body_bytes() - 2 * (rope_width_ - turned), DType::kBFloat16);
+  if (!ggml()) return in_page(slot, head, start + c, DType::kFloat8E4M3);
+  return in_page(slot, head, start + c / 32 * packing_.row_bytes(32) + 2 + c % (4 * packing_.code_bits), DType::kInt8);
+}
+
+double CacheModel::code(int64_t slot, int64_t head, int64_t c) const {
+  const Element stored = channel(slot, head, c);
+  if (packing_.code_bits != 4) return stored.real();
+  return static_cast<double>((stored.integer() >> (c % 32 < 16 ? 0 : 4) & 15) - 8);
 }
 
 Element CacheModel::stored_scale(int64_t slot, int64_t head, int64_t c) const {
   const int64_t row = slot % page_size_, group = c / group_width();
-  if (cache_.format == Format::kFp8V32) return in_page(slot, 656 * row + 512 + 4 * group, DType::kFloat32);
-  if (cache_.format == Format::kFp8V4) return in_page(slot, 576 * page_size_ + 8 * row + group, DType::kUInt8);
-  if (cache_.format == Format::kFp8Indexer) return in_page(slot, 128 * page_size_ + 4 * row, DType::kFloat32);
-  return at(cache_.scale, {slot / page_size_, row, heads_ == 1 ? 0 : head});
+  if (!packed()) return at(cache_.scale, {slot / page_size_, row, heads_ == 1 ? 0 : head});
+  const int64_t body = body_bytes(), among_scales = group * size_of(packing_.scale_type);
+  const int64_t places[] = {body * row + code_width_ * packing_.code_bits / 8 + among_scales,
+                            body * page_size_ + (cache_.data.shape[3] - body) * row + among_scales,
+                            body * row + group * packing_.row_bytes(packing_.group)};
+  return in_page(slot, head, places[packing_.scales], packing_.scale_type);
 }
 
 double CacheModel::scale(int64_t slot, int64_t head, int64_t c) const {
@@ -173,7 +219,7 @@ Row CacheModel::read(int64_t slot, int64_t head) const {
   Row row(width());
   double factor = 1;
   for (int64_t c = 0; c < width(); ++c) {
-    row[c] = channel(slot, head, c).real();
+    row[c] = code(slot, head, c);
     if (!quantised() || c >= code_width_) continue;
     if (c % group_width() == 0 || cache_.scale.rank == 2) factor = scale(slot, head, c);
     row[c] = (row[c] + offset(head, c)) * factor;
@@ -201,6 +247,32 @@ double CacheModel::expect_scale(const Written& written, int64_t first) const {
   return std::ldexp(1, actual);
 }
 
+// Which value sets a Q4_0 scale is open if two are about as large, so codes are checked against the scale that it has.
+void CacheModel::expect_block(const Written& written, int64_t first) const {
+  const auto block = std::span(written.row).subspan(first, 32);
+  const Element stored = stored_scale(written.slot, written.head, first);
+  const bool nibbles = packing_.code_bits == 4;
+  Real scale = largest_magnitude(block) / (nibbles ? 8 : 127);
+  if (nibbles && std::signbit(stored.result())) scale = -scale;
+  stored.expect(scale);
+  Real lowest = 0;
+  for (int64_t c = 0; c < 32; ++c) {
+    const Element byte = channel(written.slot, written.head, first + c);
+    if (!nibbles) {
+      byte.expect(q8_0_code(block[c], scale));
+      continue;
+    }
+    const Real quotient = scale.value == 0 ? 0 : block[c] / scale * 1;
+    const Real code = through(quotient + 8.5, [](double y) { return std::clamp(std::trunc(y), 0., 15.); });
+    const int actual = static_cast<uint8_t>(*byte.address) >> (c / 16 * 4) & 15;
+    require(!(std::abs(actual - code.value) > code.error), "stored the wrong nibble");
+    if (c < 16) Memory::get().account_for(byte.address, 1, std::isfinite(code.value + code.error));
+    lowest = -max(-lowest, -quotient);
+  }
+  require(!nibbles || scale.value == 0 || !(lowest.value - lowest.error > -7.999),
+          "gave a block's scale the wrong sign");
+}
+
 void CacheModel::expect(const std::vector<Written>& rows, double code_error) const {
   const auto place = [&](const Written& row) { return std::pair(row.slot, heads_ == 1 ? 0 : row.head); };
   std::map<std::pair<int64_t, int64_t>, int> writers;
@@ -216,6 +288,8 @@ void CacheModel::expect(const std::vector<Written>& rows, double code_error) con
       if (writers[place(written)] > 1) {
         stored.expect_anything();
         if (starts_group && writer_scales()) stored_scale(slot, head, c).expect_anything();
+      } else if (ggml()) {
+        if (starts_group) expect_block(written, c);
       } else if (!coded || (codes_begin <= c && c < codes_end)) {
         stored.expect(row[c]);
       } else {
@@ -228,13 +302,14 @@ void CacheModel::expect(const std::vector<Written>& rows, double code_error) con
 }
 
 void CacheModel::fill_packed(Draw& draw) const {
-  for (int64_t slot = 0; slot < slots(); ++slot) {
+  for_each_index({slots(), heads_}, [&](const Index& row) {
     for (int64_t c = 0; c < code_width_; c += group_width()) {
-      const Element stored = stored_scale(slot, 0, c);
-      stored.set(stored.type == DType::kUInt8 ? draw.noise(125, 127) : draw.noise(3, 12) / 11.);
+      const Element stored = stored_scale(row[0], row[1], c);
+      const double unit = !ggml() ? 1 : packing_.code_bits == 4 ? -1. / 4 : 1. / 64;
+      stored.set(stored.type == DType::kUInt8 ? draw.noise(125, 127) : unit * draw.noise(3, 12) / 11);
     }
-    for (int64_t c = code_width_; c < width(); ++c) channel(slot, 0, c).set(draw.noise(-99, 99) / 64.);
-  }
+    for (int64_t c = code_width_; c < width(); ++c) channel(row[0], row[1], c).set(draw.noise(-99, 99) / 64.);
+  });
 }
 
 }  // namespace attnkit::fuzz

@@ -22,6 +22,7 @@ struct CacheKind {
   int rope = -1;                // channels stored apart; any number if negative
   bool may_pack = true;
   bool may_scale_channels = true;
+  bool one_part = false;
   bool written = false;
 };
 
@@ -30,6 +31,25 @@ int draw_width(Draw& draw, int most);
 Cache draw_cache(Draw& draw, const CacheShape& shape, const CacheKind& kind);
 // Distinct slots, some of them negative: one for each place in `shape`.
 Tensor draw_slots(Draw& draw, const Index& shape, const CacheShape& cache);
+
+// Where a packed format keeps its groups of codes and their scales.
+struct Packing {
+  enum Scales : uint8_t { kAfterCodes, kAfterPage, kBeforeGroup };
+  int channels;  // of codes; 0 for any whole groups
+  int group;
+  int code_bits;
+  DType scale_type;  // kUInt8 for an exponent
+  Scales scales;
+  int rope = 0;
+  int spare_bytes = 0;
+
+  int64_t row_bytes(int64_t codes) const {
+    return codes * code_bits / 8 + codes / group * size_of(scale_type) + 2 * rope + spare_bytes;
+  }
+};
+
+// The 32 numbers as they read after a round trip through Format::kQ8_0.
+Row through_q8_0(std::span<const Real> block);
 
 class CacheModel {
  public:
@@ -59,16 +79,21 @@ class CacheModel {
  private:
   bool packed() const { return cache_.format != Format::kPlain; }
   bool writer_scales() const { return packed() || (cache_.scale && cache_.scale.rank == 3); }
-  int64_t group_width() const;
+  bool ggml() const { return packed() && packing_.scales == Packing::kBeforeGroup; }
+  int64_t group_width() const { return packed() ? packing_.group : code_width_; }
   Element in_layout(const Tensor& tensor, int64_t slot, int64_t head, int64_t c) const;
-  Element in_page(int64_t slot, int64_t bytes, DType type) const;
+  Element in_page(int64_t slot, int64_t head, int64_t bytes, DType type) const;
+  int64_t body_bytes() const;
   Element channel(int64_t slot, int64_t head, int64_t c) const;
+  double code(int64_t slot, int64_t head, int64_t c) const;
   Element stored_scale(int64_t slot, int64_t head, int64_t c) const;
   double scale(int64_t slot, int64_t head, int64_t c) const;
   double offset(int64_t head, int64_t c) const;
   double expect_scale(const Written& written, int64_t first) const;
+  void expect_block(const Written& written, int64_t first) const;
 
   Cache cache_;
+  Packing packing_{};
   int64_t pages_ = 0, page_size_ = 0, heads_ = 0, code_width_ = 0, rope_width_ = 0;
 };
 

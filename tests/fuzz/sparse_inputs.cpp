@@ -84,7 +84,7 @@ Row check_list(const Indexing& call, const StreamModel& keys, const Token& token
     const Row row = keys.cache().read(key.slot, 0);
     Row matches;
     for (const Row& query : q) matches.push_back(max(dot(query, row), 0));
-    const Real score = dot(matches, weights);
+    const Real score = dot(matches, weights) + key.term;
     if (chosen.size() < listed.size() && listed[chosen.size()] == key.position) {
       chosen.push_back(score);
       worst_in = std::min(worst_in, score.value + score.error);
@@ -190,13 +190,14 @@ void fuzz_index_topk(Trial& trial) {
   const auto draw_stream = [&](int row_width) {
     Paging paging = draw_paging(trial, draw_addressing(trial), draw_lengths(trial, batch.requests(), most_keys));
     paging.cache.width = row_width;
-    const DType codes = trial.pick({type, DType::kFloat8E4M3});
-    paging.stream.cache = draw_cache(trial, paging.cache, {.codes = codes, .rope = 0, .may_scale_channels = false});
+    paging.stream.cache =
+        draw_cache(trial, paging.cache, {.floats = trial.float_type(), .may_scale_channels = false, .one_part = true});
     return paging.stream;
   };
   call.keys = draw_stream(width);
   draw_ratio(trial, batch, call.keys);
   draw_window(trial, batch, most_keys, call.keys);
+  if (trial.one_in(4)) call.keys.mask = draw_mask(trial, batch.token_axes + most_keys);
   if (trial.one_in(3)) call.options.slots_in = trial.flag() ? draw_stream(1) : call.keys;
   const auto run = [&](const Context& context) {
     return index_topk(call.q, call.weights, call.keys, call.out, call.options, context);

@@ -100,6 +100,24 @@ void draw_window(Draw& draw, const Batch& batch, int most_keys, KeyStream& strea
     stream.window = {draw.number(draw.size(0, most_keys) - 1), draw.number(draw.size(0, 20) - 1)};
   }
   if (draw.one_in(4)) stream.q_positions = draw.integers(batch.token_axes, [&] { return draw.noise(0, most_keys); });
+  if (draw.one_in(5))
+    stream.key_ranges = draw.integers(batch.token_axes + 2, [&] { return draw.noise(-2, most_keys); });
+}
+
+Tensor draw_mask(Draw& draw, const Index& shape) {
+  const DType type = draw.flag() ? DType::kBool : draw.float_type();
+  const int run = draw.pick({1, 7, 100});
+  const bool has_terms = draw.flag();
+  bool hidden = false;
+  return draw.filled(type, shape, [&]() -> double {
+    if (draw.noise(1, run) == 1) hidden = draw.noise(0, 2) == 0;
+    if (type == DType::kBool) return !hidden;
+    return hidden ? -INFINITY : has_terms ? draw.noise(-20, 20) / 8. : 0;
+  });
+}
+
+double mask_term(Element element) {
+  return element.type != DType::kBool ? element.real() : element.real() != 0 ? 0 : -INFINITY;
 }
 
 std::vector<Token> list_tokens(const Index& token_axes, const Tensor& cu_seqlens_q, const Tensor& q_lens) {
@@ -148,11 +166,16 @@ int64_t StreamModel::slot(int64_t request, int64_t kv_head, int64_t position) co
   return page * size + position % size;
 }
 
-std::vector<StreamModel::Key> StreamModel::select(const Token& token, int64_t kv_head) const {
+std::vector<StreamModel::Key> StreamModel::select(const Token& token, int64_t kv_head,
+                                                  const std::function<bool(int64_t)>& hidden) const {
   const bool physical = stream_.index_mode == IndexMode::kPhysical;
   const int64_t count = physical ? cache_.slots() : length(token.request, kv_head);
   const Wide p = physical ? 0 : position(token, kv_head);
-  const int64_t start = starts_ ? at(starts_, {token.request}).integer() : 0;
+  int64_t first = starts_ ? at(starts_, {token.request}).integer() : 0, last = count;
+  if (stream_.key_ranges) {
+    first = std::max(first, broadcast_at(stream_.key_ranges, token.at + 0).integer());
+    last = broadcast_at(stream_.key_ranges, token.at + 1).integer();
+  }
   const int64_t left = stream_.window.left, right = stream_.causal ? 0 : stream_.window.right;
 
   int64_t entries = stream_.indices ? stream_.indices.size(-1) : count;
@@ -163,8 +186,11 @@ std::vector<StreamModel::Key> StreamModel::select(const Token& token, int64_t kv
     if (j < 0 || j >= count) continue;
     if (physical) {
       keys.push_back({j, j});
-    } else if (j >= start && (left < 0 || p - j <= left) && (right < 0 || (j + 1) * stream_.ratio - 1 - p <= right)) {
-      keys.push_back({j, slot(token.request, kv_head, j)});
+    } else if (first <= j && j <= last && (left < 0 || p - j <= left) &&
+               (right < 0 || (j + 1) * stream_.ratio - 1 - p <= right)) {
+      require(!stream_.mask || j < stream_.mask.size(-1), "accepted a mask that is too narrow");
+      const double term = stream_.mask ? mask_term(broadcast_at(stream_.mask, token.at + j)) : 0;
+      if (term != -INFINITY && !(hidden && hidden(j))) keys.push_back({j, slot(token.request, kv_head, j), term});
     }
   }
   return keys;

@@ -31,7 +31,12 @@ std::vector<int64_t> draw_lengths(Draw& draw, int requests, int most);
 // With `table_heads`, each has its own pages, and perhaps fewer rows.
 Paging draw_paging(Draw& draw, Addressing addressing, const std::vector<int64_t>& lengths, int table_heads = 0);
 void draw_window(Draw& draw, const Batch& batch, int most_keys, KeyStream& stream);
+// Often with runs of hidden keys.
+Tensor draw_mask(Draw& draw, const Index& shape);
 void draw_ratio(Draw& draw, const Batch& batch, KeyStream& stream);
+
+// What a mask adds to a score.
+double mask_term(Element element);
 
 struct Token {
   Index at;
@@ -59,8 +64,11 @@ class StreamModel {
   struct Key {
     int64_t position;
     int64_t slot;
+    double term = 0;
   };
-  std::vector<Key> select(const Token& token, int64_t kv_head = 0) const;
+  // `hidden` may rule out more positions, whose pages then need not exist.
+  std::vector<Key> select(const Token& token, int64_t kv_head = 0,
+                          const std::function<bool(int64_t)>& hidden = {}) const;
 
  private:
   KeyStream stream_;

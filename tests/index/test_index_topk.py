@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -93,6 +94,28 @@ def test_each_type_and_format(backend, dtype, stored):
 
 
 @emulated
+@pytest.mark.parametrize("cache", [FP16, FP32, torch.int8, Format.Q8_0, Format.Q4_0], ids=str)
+@pytest.mark.parametrize("width", [32, 160])
+def test_keys_that_only_the_cpu_takes(backend, cache, width):
+    keys = paged_keys([333, 13, 70], width, cache, scale="token" if cache == torch.int8 else None)
+    with refused("keys.cache") if backend.is_cuda else contextlib.nullcontext():
+        check(backend, *queries(3, heads=20, width=width), keys, 24)
+
+
+@emulated
+@pytest.mark.parametrize("dtype", [torch.bool, FP16, FP32])
+@pytest.mark.parametrize("top_k", [5, 400])
+def test_a_mask_adds_to_scores_and_what_it_hides_is_never_listed(backend, dtype, top_k):
+    shown, rows = torch.rand(4, 300) < 0.5, torch.randn(300, 32)
+    shown[:, 64:200], shown[2], rows[64:200] = False, False, torch.nan
+    mask = shown if dtype == torch.bool else (9 * torch.randn(4, 300)).where(shown, -torch.inf).to(dtype)
+    keys = paged_keys([300], 32, rows=rows, mask=mask, causal=True)
+    keys.page_table[0, 4:12] = -1
+    with refused("keys.mask") if backend.is_cuda else contextlib.nullcontext():
+        check(backend, *queries(4, width=32), keys, top_k, cu_seqlens_q=offsets([4]))
+
+
+@emulated
 @pytest.mark.parametrize(("heads", "width"), [(1, 1), (3, 37), (32, 128), (20, 64), (70, 80), (40, 256), (5, 200)])
 @pytest.mark.parametrize("cache", [BF16, FP8])
 def test_any_heads_and_width(backend, heads, width, cache):
@@ -107,8 +130,9 @@ def test_any_heads_and_width(backend, heads, width, cache):
         {"causal": True, "ratio": 4, "residual": ints([1, 3, 0, 2, 0])},
         {"window": (20, 1)},
         {"window": (9, 0), "q_positions": ints([0, 80, 5, 33, 33, -4, 70, 2, 1, 0, 0, 9, 30, 31, 0, 0])},
+        {"key_ranges": torch.arange(32).view(16, 2) * ints([7, 11]) % 97 - 5},
     ],
-    ids=["causal", "compressed", "window", "positions"],
+    ids=["causal", "compressed", "window", "positions", "ranges"],
 )
 def test_ragged_queries_see_what_attention_would(backend, selection):
     keys = paged_keys([90, 1, 0, 40, 7], 32, **selection)
@@ -311,8 +335,9 @@ def two_requests(change):
         ("keys", {"keys": randn(4, 16, 32)}),
         ("keys.cache", {"cache": randn(4, 16, 64)}),
         ("keys.cache", {"cache": randn(4, 16, 2, 32)}),
-        ("keys.cache", {"cache": randn(4, 16, 32, dtype=FP16)}),
-        ("keys.cache", {"cache": torch.zeros(4, 16, 32, dtype=torch.int8)}),
+        ("keys.mask", {"mask": torch.zeros(2, 19)}),
+        ("keys.mask", {"mask": torch.zeros(3, 20)}),
+        ("keys.key_ranges", {"key_ranges": ints([0, 9])}),
         ("keys.cache", {"cache": Cache(randn(4, 16, 32, dtype=FP8), scale=torch.ones(1, 32))}),
         ("keys.cache", {"cache": Cache(randn(4, 16, 16), rope=randn(4, 16, 16))}),
         ("keys.indices", {"indices": ints([[0], [0]])}),

@@ -113,7 +113,7 @@ def test_two_inputs_in_one_storage_are_refused_if_one_is_written(halves, dynamic
     reads_one = lambda k_cache, v_cache: (attnkit.write_kv(k, None, k_cache, None, slots), v_cache.sum())  # noqa: E731
     for step in (writes_both, reads_one):
         with pytest.raises(Exception, match=r"_cache shares its storage with another input.*pass the whole array"):
-            torch.compile(step, fullgraph=True, dynamic=dynamic)(*halves(pool[3]))
+            torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=dynamic)(*halves(pool[3]))
     assert not pool.any()
 
 

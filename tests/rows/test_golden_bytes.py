@@ -69,6 +69,23 @@ def test_bytes_of_the_packed_formats(backend, format):
 
 
 @pytest.mark.parametrize(
+    ("format", "golden"),
+    [
+        (Format.Q8_0, "0038 81 01 ff 03" + "00" * 12 + "11" + "00" * 14 + "40"),  # a scale of 0.5; halves leave zero
+        (Format.Q4_0, "f047 90 88 88 88" + "88" * 11 + "c8"),  # 63.5 / 8; channel 16 shares a byte with channel 0
+    ],
+)
+def test_bytes_of_ggmls_blocks(backend, format, golden):
+    if backend.is_cuda:
+        pytest.skip("for the CPU only")
+    row = torch.zeros(1, 32)
+    row[0, [0, 1, 2, 3, 16, 31]] = torch.tensor([-63.5, 0.25, -0.25, 1.25, 8.5, 32])
+    cache = Cache(poisoned((1, 1, 1, format.row_bytes(32)), torch.uint8), format=format)
+    write(backend, attnkit.write_mla, row, None, cache, ints([0]))
+    assert hex_of(cache.data) == golden.replace(" ", "")
+
+
+@pytest.mark.parametrize(
     ("dtype", "scale", "offset", "golden", "stored_scale"),
     [
         (INT8, 0.5, None, "00 02 fe 7f 80 00", None),

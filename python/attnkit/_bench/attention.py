@@ -165,8 +165,13 @@ def cases(device_type: str) -> list[Case]:
         ),
     ]
     if not gpu:
+        prefill = next(case for case in both if case.name == "gqa-prefill")
         return [
             *both,
+            Case("gqa-decode-q8", gqa, {**decode.shape, "storage": "q8_0"}, baseline=decode),
+            Case("gqa-decode-q4", gqa, {**decode.shape, "storage": "q4_0"}, baseline=decode),
+            Case("gqa-prefill-q8", gqa, {**prompt, "storage": "q8_0"}, baseline=prefill),
+            Case("mha-decode", gqa, {"requests": 1, "keys": 4096, "kv_heads": 32, "dtype": "float16"}),
             Case("mla-decode-16", mla, {"requests": 8, "heads": 16, "keys": 4096}, quick=True),
             Case("mla-decode-128", mla, {"requests": 1, "heads": 128, "keys": 8192}, quick=True),
             Case("mla-mtp", mla, {"requests": 4, "heads": 128, "tokens": 2, "keys": 4096}),

@@ -64,6 +64,11 @@ def _paged(
     if extra == "modifiers":
         options |= {"window": (70, 0), "softcap": 5.0, "sinks": uniform(0, 4, heads)}
         options |= {"alibi_slopes": uniform(0, 0.1, heads), "mask": uniform(-2, 2, sum(tokens), max(lengths))}
+    elif extra == "mask-heads":
+        options |= {"mask": uniform(-2, 2, sum(tokens), 2, max(lengths)), "mask_scale": uniform(0, 1, heads)}
+        options["cycle_mask_heads"] = True
+    elif extra in ("float32-queries", "quantised-queries"):
+        q, options["quantise_q"] = device.normal(q.shape, "float32"), extra == "quantised-queries"
     elif extra in ("token-scales", "int8-queries"):
         caches = [replace(cache, scale=uniform(0.02, 0.04, *rows)) for cache in caches]
     if extra == "int8-queries":
@@ -113,6 +118,11 @@ def dense(device_type: str) -> list[Case]:
     for storage in ("int8", "fp8"):
         variants |= {storage: {"storage": storage}, f"{storage}-token": {"storage": storage, "extra": "token-scales"}}
     variants |= {"int8-queries": {"storage": "int8", "extra": "int8-queries"}, "modifiers": {"extra": "modifiers"}}
+    variants["mask-heads"] = {"extra": "mask-heads"}
+    if device_type == "cpu":
+        variants |= {storage: {"storage": storage} for storage in ("q8_0", "q4_0")}
+        variants |= {"mixed": {"extra": "float32-queries"}}
+        variants |= {"quantised-queries": {"storage": "q8_0", "extra": "quantised-queries"}}
     return [
         *(Case(f"gqa-decode-{name}", _paged, shape) for name, shape in variants.items()),
         *(Case(f"gqa-prefill-{name}", _paged, {**shape, "prefill": True}) for name, shape in variants.items()),

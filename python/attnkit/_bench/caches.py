@@ -11,14 +11,17 @@ from .._caches import merge_attention, read_cache, write_kv, write_mla
 from .._types import Array, Cache, Format
 from .case import Call, Case, Workload, row_error
 from .device import Device, to_host
-from .pages import tolerance
+from .pages import GGML_FORMATS, tolerance
 
 _PAGES, _PAGE_SIZE, _TOKENS = 5, 24, 70
 
 
 def _round_trip(device: Device, element: str, format: Format = Format.PLAIN, scale: Any = None) -> Workload:
     """Rows are written and read back. The cache must equal the reference's in every byte, the unwritten ones too."""
-    heads, (width, stored) = (1, FORMAT_BLOCKS[format]) if format in FORMAT_BLOCKS else (3, (72, 72))
+    width, stored = FORMAT_BLOCKS.get(format, (72, 72))
+    heads = 3 if format in (Format.PLAIN, *GGML_FORMATS) else 1
+    if format in GGML_FORMATS:
+        width, stored = 3 * width, 3 * stored
     fields = {"data": device.empty((_PAGES, _PAGE_SIZE, heads, stored), element)}
     if scale == "token":
         fields["scale"] = device.empty((_PAGES, _PAGE_SIZE, heads), "float32")
@@ -77,6 +80,7 @@ def checks(device_type: str) -> list[Case]:
         *(
             Case(f"cache-{kind.name.lower()}", _round_trip, {"element": "uint8", "format": kind})
             for kind in FORMAT_BLOCKS
+            if device_type == "cpu" or kind not in GGML_FORMATS
         ),
         *(Case(f"merge-{dtype}", _merge, {"dtype": dtype}) for dtype in floats),
     ]

@@ -14,6 +14,7 @@ from .device import Device, to_torch
 
 _DISTINCT_ROWS = 127 * 64  # a prime number of pages of 64, so that no overflow of an offset lands on a twin
 _PACKED = {format.name.lower(): format for format in Format if format is not Format.PLAIN}
+GGML_FORMATS = (Format.Q8_0, Format.Q4_0)  # for the CPU only
 STORAGE = ("plain", "int8", "fp8", *_PACKED)
 _FLASH_MLA_STRIDE = 576  # it wants V4's pages a multiple of this many bytes apart
 

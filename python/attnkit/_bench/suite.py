@@ -7,12 +7,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._types import Layout
-from . import attention, caches, preprocess, sparse_attention, sparse_inputs
+from . import attention, caches, preprocess, selection, sparse_attention, sparse_inputs
 from .case import Case
 from .pages import STORAGE
 
 FAMILIES: tuple[Any, ...] = (
     attention,
+    selection,
     sparse_attention,
     caches,
     sparse_inputs,

@@ -5,7 +5,6 @@ The arithmetic sticks to what torch and NumPy spell alike, and only `to_numpy` w
 
 import math
 import operator
-import re
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,15 +15,12 @@ import numpy as np
 from .._arrays import allows, current_stream, dtype_of, empty, is_traced, shape_of, torch_of
 from .._types import ArgumentError, Array, Context
 
-# Where a message's second half mentions another argument: "..., but k_cache has 3".
-_MENTION = re.compile(r"\b(but|of|match|overlaps|needs|with|without) ([\w.]*\w)")
-
 
 class BadArgumentError(ArgumentError):
     """Raised inside `called_as`, which fills in the operator."""
 
-    def __init__(self, argument: str, problem: str) -> None:
-        super().__init__("", argument, problem)
+    def __init__(self, argument: str, problem: str, *rest: str) -> None:
+        super().__init__("", argument, problem, *rest)
 
 
 class RefusedError(ArgumentError, RuntimeError):
@@ -37,8 +33,7 @@ def called_as(operator_name: str, names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except ArgumentError as error:
-        problem = _MENTION.sub(lambda found: f"{found[1]} {names.get(found[2], found[2])}", error.problem)
-        raise RefusedError(operator_name, names.get(error.argument, error.argument), problem) from None
+        raise RefusedError(*error.renamed(operator_name, names).args) from None
 
 
 def is_scalar(given: Any) -> bool:
@@ -113,7 +108,7 @@ def check_device(name: str, array: Array, like_name: str, like: Array) -> None:
     """For arrays that a translator computes with. The native calls check the rest."""
     here, there = (f"{each.device} (torch)" if torch_of(each) else "cpu (NumPy)" for each in (array, like))
     if here != there:
-        raise BadArgumentError(name, f"is on {here}, but {like_name} is on {there}")
+        raise BadArgumentError(name, f"is on {here}, but ", like_name, f" is on {there}")
 
 
 def library(array: Array) -> Any:

@@ -16,7 +16,7 @@ from .._types import Cache, Context, KeyStream, MaskRows
 from ..compat._translate import BadArgumentError, called_as, check_device, check_shape, check_type, checks_values
 from ._checks import check_owners, check_table, check_tensor
 from ._collectives import Group, exchange, gather
-from ._shard import Shard, Tokens, names_slots
+from ._shard import SELECTION, Shard, Tokens, names_slots
 
 _MOST_MERGED = 64
 _REFUSED = {
@@ -31,7 +31,7 @@ _Localise = Callable[[dict[str, Any], Tokens], tuple[dict[str, Any], dict[str, t
 
 def _localise_pages(arguments: dict[str, Any], tokens: Tokens) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     check_table("page_table", arguments["page_table"])
-    selection = {name: arguments[name] for name in ("causal", "window", "q_positions") if name in arguments}
+    selection = {name: arguments[name] for name in SELECTION if name in arguments}
     cache = arguments.get("cache", arguments.get("k_cache"))
     stream = KeyStream(cache, arguments["page_table"], arguments["kv_lens"], **selection)
     shard = Shard(stream, tokens, arguments.get("kv_starts"))
@@ -52,7 +52,8 @@ def _gather_heads(arguments: dict[str, Any], group: Group) -> None:
         rows = arguments["q"].ndim - 2 if arguments.get("mask_rows", MaskRows.TOKEN) is MaskRows.TOKEN else 1
         if arguments["mask"].ndim > rows + 1 and arguments["mask"].shape[-2] > 1:
             raise BadArgumentError("mask", "differs between heads, which split_heads would have to send to every rank")
-    for name, axis in {"q": -2, "q_rope": -2, "q_scale": -1, "out_scale": -1, "request_scale": -1}.items():
+    for name in ("q", "q_rope", "q_scale", "out_scale", "mask_scale", "request_scale"):
+        axis = -1 if name.endswith("_scale") else -2
         if name in arguments and (name != "request_scale" or arguments[name].ndim == 2):
             check_tensor(name, arguments[name], least_rank=-axis)
             arguments[name] = torch.cat(list(gather(arguments[name], group)), dim=axis)

@@ -50,8 +50,6 @@ def index_topk(
         check_tensor("q", q)
         describe(native.index_topk, q, weights, keys, top_k, **options)
         check_table("keys.page_table", keys.page_table)
-        if keys.window[0] >= 0:
-            raise BadArgumentError("keys.window", "has a left side, which a sharded indexer does not take")
         tokens = Tokens.of(q, cu_seqlens_q, q_lens)
         shard = Shard(keys, tokens)
         if checks_values(q, context):

@@ -12,6 +12,7 @@ import torch
 from .._types import Cache, IndexMode, KeyStream, Layout, MaskRows
 from ..compat._translate import owners
 
+SELECTION = ("causal", "window", "q_positions", "key_ranges")
 _UNBOUNDED = 2**30  # beyond every position
 
 
@@ -59,15 +60,19 @@ class Shard:
         covered = lens * stream.ratio + (0 if stream.residual is None else stream.residual)
         given = stream.q_positions
         self.position = covered[tokens.request] - tokens.from_end if given is None else given.long()
-        self.left, self.right = (min(side, _UNBOUNDED) for side in stream.window)
+        left, right = (min(side, _UNBOUNDED) for side in stream.window)
         if stream.causal:
-            self.right = 0
+            right = 0
         self.end = lens[tokens.request] * tokens.used
-        if self.right >= 0:
-            self.end = self.end.minimum((self.position + self.right + 1).clamp(min=0) // stream.ratio)
+        if right >= 0:
+            self.end = self.end.minimum((self.position + right + 1).clamp(min=0) // stream.ratio)
         begin = torch.zeros_like(self.end) if kv_starts is None else kv_starts[tokens.request].long()
-        if self.left >= 0:
-            begin = begin.maximum(self.position - self.left)
+        if left >= 0:
+            begin = begin.maximum(self.position - left)
+        if stream.key_ranges is not None:
+            first, last = stream.key_ranges.long().clamp(-1, _UNBOUNDED).unbind(-1)
+            begin, self.end = begin.maximum(first), self.end.minimum(last + 1)
+        self.has_begins = left >= 0 or kv_starts is not None or stream.key_ranges is not None
         self.begin = begin.clamp(min=0).minimum(self.end)
         self.local_begin, self.local_end = self.count(tokens.request, torch.stack([self.begin, self.end]))
 
@@ -85,9 +90,14 @@ class Shard:
         """[2, Q]: how many rows each token selects here, and in all."""
         return torch.stack([self.local_end - self.local_begin, self.end - self.begin])
 
+    def local_ranges(self) -> torch.Tensor:
+        return torch.stack([self.local_begin, self.local_end - 1], dim=-1)
+
     def local_stream(self) -> tuple[KeyStream, torch.Tensor]:
         """A stream that selects the same rows of this rank's cache, and the tally of them."""
         stream, local = self.stream, KeyStream(self.stream.cache, self.table, self.lens)
+        if stream.mask is not None:
+            local = replace(local, mask=self.local_mask(stream.mask, MaskRows.TOKEN).squeeze(-2))
         if stream.indices is not None:
             indices, entries = stream.indices.long(), torch.arange(stream.indices.shape[-1], device=self.end.device)
             listed = (indices >= self.begin[..., None]) & (indices < self.end[..., None])
@@ -97,14 +107,16 @@ class Shard:
             here = listed & self.held[request, indices // self.page_size]
             # With this rank's entries first, a kernel does only this rank's share of the work.
             lists = self.count(request, indices).where(here, -1).sort(descending=True).values
-            return replace(local, indices=lists, index_lens=here.sum(-1)), torch.stack([here, listed]).sum(-1)
-        if self.left >= 0:  # the window holds a different number of local rows for each token
-            width = min(self.left + self.right + 1, self.capacity) if self.right >= 0 else self.capacity
-            lists = self.local_begin[..., None] + torch.arange(width, device=self.end.device)
-            local = replace(local, indices=lists, index_lens=self.local_end - self.local_begin)
-        elif self.right >= 0:
-            local = replace(local, causal=True, q_positions=self.local_end - 1)
-        return local, self.range_tally()
+            ranges = None if stream.mask is None else self.local_ranges()  # a mask need reach no further
+            tally = torch.stack([here, listed]).sum(-1)
+            return replace(local, indices=lists, index_lens=here.sum(-1), key_ranges=ranges), tally
+        return replace(local, **self._selection()), self.range_tally()
+
+    def _selection(self) -> dict[str, Any]:
+        """Every CUDA kernel takes a causal end, so ranges are used only where it does not say it all."""
+        if self.has_begins:
+            return {"key_ranges": self.local_ranges()}
+        return {"causal": True, "q_positions": self.local_end - 1}
 
     def local_mask(self, mask: torch.Tensor, rows: MaskRows) -> torch.Tensor:
         """The mask with a row for each token, and a column for each local position."""
@@ -120,31 +132,10 @@ class Shard:
 
     def local_paged_call(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments of `paged_attention` or `mla_attention`, for this rank's pages."""
-        local = {name: value for name, value in arguments.items() if name not in ("causal", "window", "q_positions")}
+        local = {name: value for name, value in arguments.items() if name not in (*SELECTION, "kv_starts")}
         if "mask" in local:
             local["mask"] = self.local_mask(local["mask"], local.pop("mask_rows", MaskRows.TOKEN))
-        if self.left < 0:
-            if "kv_starts" in local:
-                requests = torch.arange(len(self.lens), device=self.lens.device)
-                local["kv_starts"] = self.count(requests, local["kv_starts"].long().clamp(0, self.capacity))
-            if self.right >= 0:
-                local.update(causal=True, q_positions=self.local_end - 1)
-            return local | {"page_table": self.table, "kv_lens": self.lens}
-
-        # No one window fits every token's local rows, so each token becomes a request with a range of its own.
-        request, axes = self.tokens.request.flatten(), self.end.ndim
-        for name in ("q", "q_rope", "q_scale", "mask", "out", "lse"):
-            if name in local and local[name].ndim > axes:
-                local[name] = local[name].flatten(0, axes - 1)
-        if "request_scale" in local:
-            local["request_scale"] = local["request_scale"][request]
-        return local | {
-            "page_table": self.table[request],
-            "kv_starts": self.local_begin.flatten(),
-            "kv_lens": self.local_end.flatten(),
-            "cu_seqlens_q": None,
-            "q_lens": None,
-        }
+        return local | self._selection() | {"page_table": self.table, "kv_lens": self.lens}
 
 
 def names_slots(stream: KeyStream) -> bool:

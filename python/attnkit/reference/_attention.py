@@ -12,7 +12,7 @@ from ._softmax import Problem, log_sum_exp, normalised
 
 
 def _stream(cache: Cache | Array, page_table: Array | None, kv_lens: Array | None, options: Any) -> list[KeyStream]:
-    names = ("cu_seqlens_kv", "causal", "window", "q_positions")
+    names = ("cu_seqlens_kv", "causal", "window", "q_positions", "key_ranges", "mask")
     selection = {name: options[name] for name in names if options.get(name) is not None}
     return [KeyStream(cache, page_table, kv_lens, **selection)]
 

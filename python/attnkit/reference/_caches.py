@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from .._arrays import torch_of
 from .._types import Array, Cache, Format, Layout
 from ._arrays import Floats, Integers, to_floats, to_integers, to_numpy
+from ._packed import unpack
 
-_FLOAT8 = np.dtype("float8_e4m3fn")
 _FLOAT8_MAX = 448
 
 
@@ -25,58 +25,36 @@ def _by_slot(array: Array, layout: Layout, ragged: bool) -> NDArray[Any]:
     return data.swapaxes(1, 2) if layout is Layout.BNSD else data
 
 
-def _unpack(data: NDArray[np.uint8], format: Format) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]:
-    """Views [N, P, 1, ...] of a packed cache's codes, scales and rotary channels."""
-    if format is Format.FP8_V32:
-        return data[..., :512].view(_FLOAT8), data[..., 512:528].view(np.float32), data[..., 528:].view("bfloat16")
-    pages, size, _, row_bytes = data.shape
-    body = 576 if format is Format.FP8_V4 else 128
-    flat = data.reshape(pages, size * row_bytes)
-    rows = flat[:, : size * body].reshape(pages, size, 1, body)
-    scales = flat[:, size * body :].reshape(pages, size, 1, row_bytes - body)
-    if format is Format.FP8_V4:
-        return rows[..., :448].view(_FLOAT8), scales[..., :7], rows[..., 448:].view("bfloat16")
-    return rows.view(_FLOAT8), scales.view(np.float32), None
-
-
 class Rows:
     """A cache on the host. Only the rows that are asked for are decoded."""
 
     def __init__(self, cache: Cache | Array, ragged: bool = False) -> None:
         cache = cache if isinstance(cache, Cache) else Cache(cache)
-        self.packed = cache.format is not Format.PLAIN
         self.codes = _by_slot(cache.data, cache.layout, ragged)
+        self.packed = None if cache.format is Format.PLAIN else unpack(self.codes.view(np.uint8), cache.format)
         self.rope = None if cache.rope is None else _by_slot(cache.rope, cache.layout, ragged)
         self.offset = np.zeros((1, 1), np.float32) if cache.offset is None else to_numpy(cache.offset)
-        self.stored_scales: NDArray[Any] | None = None  # [N, P, G, groups], chosen by the writer
+        self.token_scales: NDArray[Any] | None = None  # [N, P, G], chosen by the writer
         self.fixed_scale = np.ones((1, 1), np.float32)  # broadcasts to [G, D]
+        self.code_width = int(np.prod(self.codes.shape[3:]))
         if self.packed:
-            self.codes, self.stored_scales, self.rope = _unpack(self.codes.view(np.uint8), cache.format)
+            self.code_width, self.rope = self.packed.width, self.packed.rope
         elif cache.scale is not None:
             scale = to_numpy(cache.scale if hasattr(cache.scale, "__dlpack__") else np.float32(cache.scale))
             if scale.dtype == np.int64:
                 scale = scale.astype(np.uint32).view(np.float32)
             if scale.ndim == 3:
-                self.stored_scales = scale[..., None]
+                self.token_scales = scale
             else:
                 self.fixed_scale = scale if scale.ndim == 2 else scale.reshape(-1, 1)
         self.pages, self.page_size, self.heads = self.codes.shape[:3]
         self.quantised = self.codes.itemsize == 1
-        self.code_width = int(np.prod(self.codes.shape[3:]))
         self.width = self.code_width + (0 if self.rope is None else int(np.prod(self.rope.shape[3:])))
 
     def read(self, slots: Integers, head: int) -> Floats:
         """[slots, D]. A cache of one head may serve several, which still have their own fixed scales."""
         at = (*np.divmod(slots, max(self.page_size, 1)), head % self.heads)
-        rows: Floats = self.codes[at].astype(np.float64).reshape(len(slots), self.code_width)
-        if self.quantised:
-            rows += self.offset[head % len(self.offset)]
-            rows *= self.fixed_scale[head % len(self.fixed_scale)]
-        if self.stored_scales is not None:
-            scales = self.stored_scales[at].astype(np.float64)
-            if self.stored_scales.dtype == np.uint8:
-                scales = np.where(scales == 255, np.nan, 2 ** (scales - 127))
-            rows *= scales.repeat(self.code_width // scales.shape[1], axis=1)
+        rows = self.packed.read(at) if self.packed else self._read_plain(at, head)
         if self.rope is None:
             return rows
         return np.hstack([rows, self.rope[at].astype(np.float64).reshape(len(slots), self.width - self.code_width)])
@@ -85,23 +63,30 @@ class Rows:
         """The formats define their scales and quotients in float32, so this does too."""
         at = (*np.divmod(slots, max(self.page_size, 1)), head % self.heads)
         x = rows[:, : self.code_width].astype(np.float32)
-        if self.quantised:
-            least, most = (-128, 127) if self.codes.dtype == np.int8 else (-_FLOAT8_MAX, _FLOAT8_MAX)
-            scale = self.fixed_scale[head % len(self.fixed_scale)]
-            if self.stored_scales is not None:
-                groups = self.stored_scales.shape[3]
-                largest = np.abs(x).reshape(len(x), groups, self.code_width // groups).max(axis=2)
-                scale = (np.maximum(largest, 1e-4) if self.packed else largest) / np.float32(most)
-                if self.packed:
-                    scale = (2 ** np.ceil(np.log2(scale.astype(np.float64)))).astype(np.float32)
-                self.stored_scales[at] = np.log2(scale) + 127 if self.stored_scales.dtype == np.uint8 else scale
-                scale = scale.repeat(self.code_width // groups, axis=1)
-            with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-                x = np.where(scale == 0, 0, x / scale - self.offset[head % len(self.offset)].astype(np.float32))
-            x = (np.rint(x) if self.codes.dtype == np.int8 else x).clip(least, most)
-        self.codes[at] = x.reshape(len(x), *self.codes.shape[3:])
+        if self.packed:
+            self.packed.write(at, x)
+        else:
+            codes = self._quantise(at, head, x) if self.quantised else x
+            self.codes[at] = codes.reshape(len(x), *self.codes.shape[3:])
         if self.rope is not None:
             self.rope[at] = rows[:, self.code_width :].reshape(len(x), *self.rope.shape[3:])
+
+    def _read_plain(self, at: tuple[Any, ...], head: int) -> Floats:
+        rows: Floats = self.codes[at].astype(np.float64).reshape(len(at[0]), self.code_width)
+        if self.quantised:
+            rows += self.offset[head % len(self.offset)]
+            rows *= self.fixed_scale[head % len(self.fixed_scale)]
+        return rows if self.token_scales is None else rows * self.token_scales[at][:, None]
+
+    def _quantise(self, at: tuple[Any, ...], head: int, x: NDArray[Any]) -> NDArray[Any]:
+        least, most = (-128, 127) if self.codes.dtype == np.int8 else (-_FLOAT8_MAX, _FLOAT8_MAX)
+        scale = self.fixed_scale[head % len(self.fixed_scale)]
+        if self.token_scales is not None:
+            scale = np.abs(x).max(axis=1, keepdims=True) / np.float32(most)
+            self.token_scales[at] = scale[:, 0]
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            x = np.where(scale == 0, 0, x / scale - self.offset[head % len(self.offset)].astype(np.float32))
+        return (np.rint(x) if self.codes.dtype == np.int8 else x).clip(least, most)
 
 
 def _per_head(slots: Array, rows: Rows) -> Integers:

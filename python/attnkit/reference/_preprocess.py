@@ -119,7 +119,8 @@ def mla_preprocess(
     keys = np.hstack([key_latent, _rotate(kv[:, None, rank:], cos, sin, weights.pairing)[:, 0]])
     if cache is not None:
         rows, stored = Rows(cache), keys.copy()
-        if rows.codes.dtype == np.int8 and rows.stored_scales is None and getattr(cache, "offset", None) is None:
+        has_fixed_scales = rows.packed is None and rows.token_scales is None
+        if has_fixed_scales and rows.codes.dtype == np.int8 and getattr(cache, "offset", None) is None:
             coded = stored[:, : rows.code_width]
             coded[:] = _int8(coded.astype(np.float32) * (1 / rows.fixed_scale)) * rows.fixed_scale
         write_mla(stored, None, cache, slots)

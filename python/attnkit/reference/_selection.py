@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._types import Array, IndexMode, KeyStream
-from ._arrays import Integers, to_integers
+from .._types import Array, IndexMode, KeyStream, MaskRows
+from ._arrays import Floats, Integers, to_integers, to_numpy
 from ._caches import Rows
 
 
@@ -31,19 +31,24 @@ class Selection:
     query_positions: Integers  # [queries]
     key_positions: Integers  # [keys]: those that any of the queries sees
     slots: Integers  # [keys]
-    visible: NDArray[np.bool_]  # [queries, keys]
+    visible: NDArray[np.bool_]  # [queries, keys]: to any head
+    terms: Floats  # [queries, 1 or the heads of a group, keys]: the mask's, with -inf for all that is hidden
 
 
 class Stream:
     """A `KeyStream` on the host."""
 
-    def __init__(self, given: KeyStream, token_shape: tuple[int, ...], kv_starts: Array | None = None) -> None:
+    def __init__(self, given: KeyStream, token_shape: tuple[int, ...], heads: int = 1, **options: Any) -> None:
+        """`options` are those of an operator that has only this stream."""
         self.given = given
         self.keys = Rows(given.cache, ragged=given.cu_seqlens_kv is not None)
         self.table = _optional(given.page_table)
         self.offsets = _optional(given.cu_seqlens_kv)
         self.lengths = _optional(given.kv_lens)
-        self.starts = _optional(kv_starts)
+        self.starts = _optional(options.get("kv_starts"))
+        self.ranges = _optional(given.key_ranges)
+        self.mask = None if given.mask is None else to_numpy(given.mask)
+        self.heads, self.options = heads, options
         self.residual = _optional(given.residual)
         self.positions = _optional(given.q_positions)
         self.indices = _optional(given.indices)
@@ -57,7 +62,7 @@ class Stream:
         listed = None if self.indices is None else self._index_list(self.indices, at)
         if given.index_mode is IndexMode.PHYSICAL and listed is not None:
             slots = listed[(listed >= 0) & (listed < self.keys.pages * self.keys.page_size)]
-            return Selection(from_end, slots, slots, np.ones((1, len(slots)), bool))
+            return Selection(from_end, slots, slots, np.ones((1, len(slots)), bool), np.zeros((1, 1, len(slots))))
 
         length = self._length(request, kv_head)
         covered = length * given.ratio + (0 if self.residual is None else self.residual[request])
@@ -70,8 +75,31 @@ class Stream:
         if right >= 0:
             last_token = (j + 1) * given.ratio - 1
             visible &= last_token - p <= right
+        if self.ranges is not None:
+            first, last = np.broadcast_to(self.ranges, (*self.token_shape, 2))[at].T
+            visible &= (first[:, None] <= j) & (j <= last[:, None])
+        j, visible = j[visible.any(axis=0)], visible[:, visible.any(axis=0)]
+        terms = np.where(visible[:, None], self._terms(request, kv_head, at, p[:, 0], j), -np.inf)
+        visible = (terms != -np.inf).any(axis=1)
         seen = visible.any(axis=0)
-        return Selection(p[:, 0], j[seen], self._slots(request, kv_head, j[seen]), visible[:, seen])
+        return Selection(p[:, 0], j[seen], self._slots(request, kv_head, j[seen]), visible[:, seen], terms[..., seen])
+
+    def _terms(self, request: int, kv_head: int, at: tuple[Any, ...], positions: Integers, keys: Integers) -> Any:
+        if (mask := self.mask) is None or len(keys) == 0:
+            return 0.0
+        by = self.options.get("mask_rows", MaskRows.TOKEN)
+        rows = {MaskRows.TOKEN: at, MaskRows.REQUEST: (np.full_like(positions, request),)}.get(by, (positions,))
+        # Clipping broadcasts an axis of size 1, and gives some row to a query that sees no key.
+        picked = mask[tuple(row.clip(0, extent - 1) for row, extent in zip(rows, mask.shape, strict=False))]
+        picked = picked.reshape(len(positions), -1, mask.shape[-1])[..., keys]
+        terms = np.where(picked, 0, -np.inf) if mask.dtype == bool else picked.astype(np.float64)
+        heads, planes = np.arange(self.heads).reshape(self.kv_heads, -1)[kv_head], terms.shape[1]
+        if planes > 1:
+            terms = terms[:, heads % planes if self.options.get("cycle_mask_heads") else heads * planes // self.heads]
+        if (scale := self.options.get("mask_scale")) is None:
+            return terms
+        hidden = terms == -np.inf
+        return np.where(hidden, -np.inf, np.where(hidden, 0, terms) * to_numpy(scale).astype(np.float64)[heads, None])
 
     def _index_list(self, indices: Integers, token: tuple[Any, ...]) -> Integers:
         entries: Integers = indices[token][0]

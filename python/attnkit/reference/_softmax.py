@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._types import Array, Cache, KeyStream, MaskRows
+from .._types import Array, Cache, KeyStream
 from ._arrays import Floats, Integers, to_floats, to_numpy
 from ._caches import Rows
-from ._selection import Selection, Stream, request_tokens
+from ._packed import q8_0_groups
+from ._selection import Stream, request_tokens
 
 _QUERIES_AT_ONCE = 64  # bounds the memory of a long prefill
 
@@ -58,11 +59,10 @@ class Problem:
         self.token_shape, self.heads = self.given_q.shape[:-2], self.given_q.shape[-2]
         self.tokens = int(np.prod(self.token_shape))
         self.requests = request_tokens(self.token_shape, options.get("cu_seqlens_q"), options.get("q_lens"))
-        self.streams = [Stream(stream, self.token_shape, options.get("kv_starts")) for stream in streams]
+        self.streams = [Stream(stream, self.token_shape, self.heads, **self.options) for stream in streams]
         self.values = None if isinstance(values, int) else Rows(values, streams[0].cu_seqlens_kv is not None)
         self.value_width = int(values) if self.values is None else self.values.width  # type: ignore[arg-type]
         self.q_rope = to_numpy(self.options.get("q_rope", self.given_q[..., :0]))
-        self.mask = None if options.get("mask") is None else to_numpy(options["mask"])
 
         per_request = (len(self.requests), self.heads)
         scale = self.options.get("scale", self.streams[0].keys.width ** -0.5)
@@ -109,8 +109,12 @@ class Problem:
         at: tuple[Any, ...] = (*np.unravel_index(tokens, self.token_shape), heads)
         q = self.given_q[at].astype(np.float64) * self.q_scale[at][..., None]
         q = np.concatenate([q, self.q_rope[at].astype(np.float64)], axis=-1)
+        if self.options.get("quantise_q"):
+            with np.errstate(divide="ignore"):
+                codes, scales = q8_0_groups(q.astype(np.float32).reshape(*q.shape[:-1], -1, 32))
+            q = (codes * scales.astype(np.float16)[..., None]).reshape(q.shape)
         selections = [stream.select(request, kv_head, tokens, from_end) for stream in self.streams]
-        first = selections[0]  # only operators with one stream have biases, or values of their own
+        first = selections[0]  # only operators with one stream have other biases, or values of their own
         k = np.vstack([s.keys.read(chosen.slots, kv_head) for s, chosen in zip(self.streams, selections, strict=True)])
         v = k[:, : self.value_width] if self.values is None else self.values.read(first.slots, kv_head)
 
@@ -122,24 +126,11 @@ class Problem:
         if self.slopes.any():
             distance = np.abs(first.query_positions[:, None, None] - first.key_positions)
             scores -= self.slopes[request, heads, None] * distance
-        if self.mask is not None and len(k):
-            scores += self._mask_terms(self.mask, request, tokens, heads, first)
-        scores = np.where(np.hstack([chosen.visible for chosen in selections])[:, None], scores, -np.inf)
+        terms = np.concatenate([chosen.terms for chosen in selections], axis=-1)
+        scores = np.where(terms == -np.inf, -np.inf, scores + np.where(terms == -np.inf, 0, terms))
 
         keys_lse = log_sum_exp(scores, axis=-1)
         lse = np.logaddexp(keys_lse, self.sinks[heads])
         weights = normalised(scores, lse[..., None])
         reported = lse if self.options.get("lse_counts_sink", True) else keys_lse
         return Block((tokens, heads), q, k, v, scale, dots, scores, weights, product(weights, v), reported)
-
-    def _mask_terms(self, mask: Array, request: int, tokens: Integers, heads: slice, chosen: Selection) -> Floats:
-        by = self.options.get("mask_rows", MaskRows.TOKEN)
-        if by is MaskRows.TOKEN:
-            rows = np.unravel_index(tokens, self.token_shape)
-        else:
-            rows = (np.full(len(tokens), request) if by is MaskRows.REQUEST else chosen.query_positions,)
-        # Clipping broadcasts an axis of size 1, and gives some row to a query that sees no key.
-        picked = mask[tuple(row.clip(0, extent - 1) for row, extent in zip(rows, mask.shape, strict=False))]
-        picked = picked.reshape(len(tokens), -1, mask.shape[-1])
-        terms = picked[:, heads if picked.shape[1] > 1 else slice(None)][..., chosen.key_positions]
-        return np.where(terms, 0, -np.inf) if mask.dtype == bool else np.asarray(terms, np.float64)

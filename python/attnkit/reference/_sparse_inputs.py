@@ -122,9 +122,9 @@ def scored_keys(
             continue
         selection = stream.select(request, 0, tokens, np.arange(-len(tokens), 0))
         rows = stream.keys.read(selection.slots, 0)
-        for token, visible in zip(tokens, selection.visible, strict=True):
-            scores = np.maximum(rows[visible] @ queries[token].T, 0) @ w[token]
-            magnitudes = np.abs(rows[visible]) @ (np.abs(w[token]) @ np.abs(queries[token]))
+        for token, visible, (terms,) in zip(tokens, selection.visible, selection.terms, strict=True):
+            scores = np.maximum(rows[visible] @ queries[token].T, 0) @ w[token] + terms[visible]
+            magnitudes = np.abs(rows[visible]) @ (np.abs(w[token]) @ np.abs(queries[token])) + np.abs(terms[visible])
             yield ScoredKeys(request, token, selection.key_positions[visible], scores, magnitudes)
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention/blocked.h"
+#include "cpu/attention/seen_keys.h"
 #include "cpu/attention/streamed.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -9,6 +10,8 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 // A column is a lane of a vector of scores. In a blocked slice that is a row; a streamed one repeats its rows across
 // one vector. What the softmax needs of a row is kept by column.
 constexpr int kMaxColumns = kBlockRows / streamed::kRows * kLanes;
+
+static_assert(kBlockRows <= SeenKeys::kMostTokens);
 
 struct BlockRows {
   bool is_streamed;
@@ -26,6 +29,7 @@ struct BlockRows {
   Range entries[2];  // all that any row selects
   Range common[2];   // what every row selects
   Range visible[2];  // for index lists, where the block is one token
+  SeenKeys seen[2];  // if the stream has holes; entries are then the ranks of these
 
   alignas(kCacheLine) float scales[kMaxColumns];
   alignas(kCacheLine) float integer_scales[kMaxColumns];  // with the scale of an int8 query
@@ -37,7 +41,7 @@ struct BlockRows {
   ATTNKIT_INLINE int padded_rows() const { return slices * stride; }
   ATTNKIT_INLINE int keys_per_vector() const { return is_streamed ? streamed::kKeysPerVector : 1; }
 
-  void set(const AttentionProblem& problem, const Block& block) {
+  void set(const AttentionProblem& problem, const Schedule& schedule, const Block& block) {
     real_rows = block.rows;
     is_streamed = block.rows <= streamed::kMostSlices * streamed::kRows;
     stride = is_streamed ? streamed::kRows : blocked::stride_for(block.rows);
@@ -72,6 +76,12 @@ struct BlockRows {
         set_columns(problem, index, selections);
       }
     }
+    for (int i = 0; i < problem.stream_count; ++i) {
+      if (!problem.streams[i].has_holes()) continue;
+      const Range tokens{static_cast<int>(block.first_row / group), token + 1};
+      seen[i].set(problem.streams[i], schedule.summary(i), block.request, block.tokens, tokens, block.kv_heads);
+      entries[i] = {0, seen[i].count()};
+    }
   }
 
   // Fills `packed` with [slice][run], each in the layout of the slice's product.
@@ -95,9 +105,8 @@ struct BlockRows {
  private:
   void include(int stream, const Selection& selection) {
     const Range own = selection.entries;
-    Range& all = entries[stream];
-    if (own.size() > 0) all = all.size() == 0 ? own : Range{min_of(all.begin, own.begin), max_of(all.end, own.end)};
-    common[stream] = {max_of(common[stream].begin, own.begin), min_of(common[stream].end, own.end)};
+    entries[stream] = hull(entries[stream], own);
+    common[stream] = intersect(common[stream], own);
     visible[stream] = selection.visible;
   }
 
@@ -132,7 +141,8 @@ struct BlockRows {
       load_floats(view.at(row.request, row.token, row.head, first), view.dtype, view.stride[3], count, into);
     };
     const int plain = clamp_to(problem.q_width - run.first, 0, run.width);
-    if (run.split && plain == kRunWidth && problem.q.dtype == DType::kBFloat16 && problem.q.stride[3] == 2) {
+    if (run.split && plain == kRunWidth && !problem.quantises_q && problem.q.dtype == DType::kBFloat16 &&
+        problem.q.stride[3] == 2) {
       const auto* from = problem.q.at<uint16_t>(row.request, row.token, row.head, run.first);
       for (int c = 0; c < kRunWidth; c += kTwin) {
         const auto pairs = load_as<Words>(from + c);
@@ -153,6 +163,7 @@ struct BlockRows {
     }
     if (plain < run.width)
       load_from(problem.q_rope, run.first + plain - problem.q_width, run.width - plain, to + plain);
+    for (int c = 0; problem.quantises_q && c < run.width; c += kGgmlBlock) round_to_q8_0(to + c);
     if (run.folded) apply_folded_scales(problem.streams[0], run, row.head / problem.group(), to);
     for (int c = 0; operands == Operands::kFloats && run.split && c < kRunWidth; c += kTwin) split_twin(to + c);
     pack_words(operands, to, kRunWidth);

@@ -82,12 +82,13 @@ StagedKeys<kOperands> stage_keys(const Codes& codes, int count, float* staged) {
   constexpr int kTwins = int{kCacheLine} / kSizeOf<DType::kBFloat16> / kTwin;
   const int twins = codes.twins();
   const char* const* rows = codes.rows;
+  const char* const* scale_rows = codes.scale_rows;
   for (int first = 0; first < twins; first += kTwins) {
     Place places[kTwins];
     ATTNKIT_UNROLL
     for (int i = 0; i < kTwins; ++i) places[i] = Reader::place(codes, min_of(first + i, twins - 1));
     for (int64_t key = 0; key < count; ++key) {
-      const char* row = rows[key];
+      const KeyRow row{rows[key], scale_rows[key]};
       ATTNKIT_UNROLL
       for (int i = 0; i < kTwins; ++i) {
         const Twin twin = read_keys<Reader, kOperands>(row, places[i]);
@@ -183,17 +184,18 @@ constexpr int kTurnSteps = 4;
 constexpr int kLeadingRows = 4;
 
 template <class Reader, Operands kOperands>
-ATTNKIT_INLINE Twin read_values(const char* const* rows, const float* scales, const Place& at) {
+ATTNKIT_INLINE Twin read_values(const char* const* rows, const char* const* scale_rows, const float* scales,
+                                const Place& at) {
   const auto scaled = [&](int key) {
-    Twin twin = Reader::floats(rows[key], at);
+    Twin twin = Reader::floats({rows[key], scale_rows[key]}, at);
     for (int i = 0; Reader::kScales == Scales::kPerKey && i < 2; ++i) twin.half[i] *= scales[key];
     return twin;
   };
   if constexpr (kOperands == Operands::kFloats) {
     return scaled(0);
   } else if constexpr (Reader::kSplit) {
-    const Words low = in_register(Reader::pairs(rows[0], at));
-    const Words high = in_register(Reader::pairs(rows[1], at));
+    const Words low = in_register(Reader::pairs({rows[0]}, at));
+    const Words high = in_register(Reader::pairs({rows[1]}, at));
     return {bits_as<Floats>((low & 0xFFFF) | high << 16), bits_as<Floats>(low >> 16 | (high & 0xFFFF0000))};
   } else {
     const Twin low = scaled(0);
@@ -218,18 +220,20 @@ ATTNKIT_INLINE void prefetch_sums(const float* sums) {
 template <class Reader, Operands kOperands, int kVectors>
 struct StagingValues {
   const char* const* rows;
+  const char* const* scale_rows;
   const float* scales;
   float* staged;
   Place places[kVectors / 2];
   Twin twin;
 
   ATTNKIT_INLINE Floats operator()(int /*step*/, int vector) {
-    if (vector % 2 == 0) twin = read_values<Reader, kOperands>(rows, scales, places[vector / 2]);
+    if (vector % 2 == 0) twin = read_values<Reader, kOperands>(rows, scale_rows, scales, places[vector / 2]);
     store(staged + vector * kLanes, twin.half[vector % 2]);
     return twin.half[vector % 2];
   }
   ATTNKIT_INLINE void advance(int /*steps*/) {
     rows += channels_per_word(kOperands);
+    scale_rows += channels_per_word(kOperands);
     scales += channels_per_word(kOperands);
     staged += kVectors * kLanes;
   }
@@ -238,7 +242,8 @@ struct StagingValues {
 // Stages some channels as a Panel. The leading rows' products hide the loads and the conversion.
 template <class Reader, Operands kOperands, int kVectors>
 void stage_and_weigh(const ValueStep& step, int channel, int steps, float* staged) {
-  StagingValues<Reader, kOperands, kVectors> values{step.values.rows, step.values.key_scales[0], staged};
+  StagingValues<Reader, kOperands, kVectors> values{step.values.rows, step.values.scale_rows, step.values.key_scales[0],
+                                                    staged};
   ATTNKIT_UNROLL
   for (int i = 0; i < kVectors / 2; ++i) values.places[i] = Reader::place(step.values, channel / kTwin + i);
   prefetch_sums<kLeadingRows, kVectors>(step.sums + channel);

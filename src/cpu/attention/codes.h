@@ -7,17 +7,28 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 constexpr int kTwin = 2 * kLanes;
 
-enum class Scales : uint8_t { kNone, kPerKey, kPerChannel };
+enum class Scales : uint8_t { kNone, kPerKey, kPerChannel, kPerGroup };
 
 constexpr int kMaxBlockHeads = kBlockRows / padded_rows(1);
 
+// A reader uses `scales` only if they lie apart from the codes, and the compiler drops it otherwise.
+struct KeyRow {
+  const char* codes;
+  const char* scales;
+};
+
 // A run of a tile, for one or more KV heads, which count from 0 here. Channel c of key k is its code times
-// key_scales[head][k], or else plus an offset and times a scale, both at head * channel_pitch() + c.
+// key_scales[head][k], or else plus an offset and times a scale, both at head * channel_pitch() + c, or else
+// times its group's scale, which is looked up from the bits that the cache holds.
 struct Codes {
   const char* const* rows;
   int64_t head_offset;  // of the first head
   int64_t head_stride;
   const int64_t* vector_offsets;
+  const char* const* scale_rows;  // for groups, with these two
+  const int64_t* scale_offsets;   // by vector
+  const float* scale_values;
+  Nibbles nibbles;
   int vectors;
   DType type;
   Scales scales;
@@ -36,6 +47,8 @@ struct Codes {
 struct HeadCodes {
   int64_t offset;
   const int64_t* vector_offsets;
+  const int64_t* scale_offsets;
+  const float* scale_values;
   int64_t last_vector;
   const float* scales;
   const float* offsets;
@@ -43,6 +56,8 @@ struct HeadCodes {
   ATTNKIT_INLINE HeadCodes(const Codes& codes, int64_t head)
       : offset(codes.head_offset + head * codes.head_stride),
         vector_offsets(codes.vector_offsets),
+        scale_offsets(codes.scale_offsets),
+        scale_values(codes.scale_values),
         last_vector(codes.vectors - 1),
         scales(codes.channel_scales + head * codes.channel_pitch()),
         offsets(codes.channel_offsets + head * codes.channel_pitch()) {}
@@ -54,6 +69,8 @@ struct Place {
   int64_t second;
   const float* scales;
   const float* offsets;
+  int64_t group_scales[2];  // for groups: where each vector's scale lies
+  int nibble_shift;
 };
 
 template <DType kCodeType, Scales kCodeScales, bool kAdjacent = kSizeOf<kCodeType> == 1, bool kIsSplit = false>
@@ -62,6 +79,7 @@ struct Reader {
   static constexpr Scales kScales = kCodeScales;
   static constexpr bool kSplit = kIsSplit;
   static constexpr int kTwinBytes = kTwin * kSizeOf<kType>;
+  static constexpr bool kExactInPairs = kType == DType::kBFloat16 || kScales == Scales::kPerKey;
 
   // An odd last vector is read twice. Queries are 0 there, and no result is taken from there.
   ATTNKIT_INLINE static Place place(const HeadCodes& codes, int64_t twin, int64_t row) {
@@ -75,10 +93,11 @@ struct Reader {
   }
 
   // With the scales of channels, but not those of keys.
-  ATTNKIT_INLINE static Twin floats(const char* row, const Place& at) {
+  ATTNKIT_INLINE static Twin floats(KeyRow key, const Place& at) {
+    const char* row = key.codes;
     Twin twin;
     if constexpr (kSplit) {
-      const Words both = in_register(pairs(row, at));
+      const Words both = in_register(pairs(key, at));
       twin = {low_halves(both), high_halves(both)};
     } else if constexpr (kType == DType::kFloat8E4M3) {
       twin = load_small_float8(row + at.first);
@@ -93,15 +112,70 @@ struct Reader {
   }
 
   // The codes as bfloat16, which holds them exactly, in the order of their channels.
-  ATTNKIT_INLINE static Words pairs(const char* row, const Place& at) {
+  ATTNKIT_INLINE static Words pairs(KeyRow key, const Place& at) {
+    const char* row = key.codes;
     if constexpr (kType == DType::kBFloat16) {
       return kAdjacent ? load_as<Words>(row + at.first) : load_halves(row + at.first, row + at.second);
     } else if constexpr (kType == DType::kFloat8E4M3) {
       return load_float8_as_bfloat16(row + at.first);
     } else {
-      const Twin twin = floats(row, at);
+      const Twin twin = floats(key, at);
       return round_to_bfloat16(twin.half[0], twin.half[1]);
     }
+  }
+};
+
+// For codes with a scale for every 16 or 32 channels. Looking a scale up costs no vector instruction, where converting
+// a float16 would take three. ggml's scales are float16 and lie among the codes, and the others are bytes.
+template <DType kCodeType, Nibbles kNibbles, bool kGgml>
+struct GroupReader {
+  static constexpr DType kType = kCodeType;
+  static constexpr Scales kScales = Scales::kPerGroup;
+  static constexpr bool kSplit = false;
+  static constexpr int kTwinBytes =
+      kNibbles == Nibbles::kNone ? kTwin + kGgml * kTwin / 16 : kTwin / 2 + kGgml * kTwin / 16;
+  static constexpr bool kExactInPairs = !kGgml;
+
+  ATTNKIT_INLINE static Place place(const HeadCodes& codes, int64_t twin, int64_t row) {
+    const int64_t first = row + codes.vector_offsets[2 * twin];
+    Place at{first, 0, codes.scale_values};
+    if constexpr (kGgml) {
+      at.group_scales[0] = kTwin == kGgmlBlock ? first - 2 : row + codes.scale_offsets[2 * twin] - 2;
+      at.nibble_shift = static_cast<int>(twin) * kTwin / 16 % 2 * 4;
+    } else {
+      for (int i = 0; i < 2; ++i) at.group_scales[i] = codes.scale_offsets[2 * twin + (kTwin > 16 ? i : 0)];
+    }
+    return at;
+  }
+  ATTNKIT_INLINE static Place place(const Codes& codes, int64_t twin) {
+    return place(HeadCodes(codes, 0), twin, codes.head_offset);
+  }
+
+  ATTNKIT_INLINE static Twin floats(KeyRow key, const Place& at) {
+    const char* from = key.codes + at.first;
+    if constexpr (kGgml) {
+      const Floats scale = splat(at.scales[load_as<uint16_t>(key.codes + at.group_scales[0])]);
+      if constexpr (kNibbles == Nibbles::kNone) {
+        return {load<DType::kInt8>(from) * scale, load<DType::kInt8>(from + kLanes) * scale};
+      } else if constexpr (kLanes == 16) {
+        // A vector holds every value that a nibble can have.
+        const Floats values = to_floats(lane_indices() - 8) * scale;
+        const Ints bytes = load_int8(from);
+        return {permute(values, bytes), permute(values, bytes >> 4)};
+      } else {
+        return {load_int4(from, at.nibble_shift) * scale, load_int4(from + kLanes, at.nibble_shift) * scale};
+      }
+    } else {
+      Twin twin = kNibbles == Nibbles::kNone ? load_small_float8(from)
+                                             : Twin{load_float4(from), load_float4(from + kLanes / 2)};
+      for (int i = 0; i < 2; ++i) twin.half[i] *= at.scales[load_as<uint8_t>(key.scales + at.group_scales[i])];
+      return twin;
+    }
+  }
+
+  ATTNKIT_INLINE static Words pairs(KeyRow key, const Place& at) {
+    const Twin twin = floats(key, at);
+    return round_to_bfloat16(twin.half[0], twin.half[1]);
   }
 };
 
@@ -116,6 +190,13 @@ ATTNKIT_INLINE Floats powers_of_two(Words bytes) {
 // Calls visit(reader) with the Reader for these codes.
 template <class Visitor>
 ATTNKIT_INLINE void with_reader(const Codes& codes, Visitor visit) {
+  if (codes.scales == Scales::kPerGroup) {
+    if (codes.nibbles == Nibbles::kInt4Halves) return visit(GroupReader<DType::kUInt8, Nibbles::kInt4Halves, true>{});
+    if (codes.nibbles == Nibbles::kFloat4Pairs)
+      return visit(GroupReader<DType::kUInt8, Nibbles::kFloat4Pairs, false>{});
+    if (codes.type == DType::kInt8) return visit(GroupReader<DType::kInt8, Nibbles::kNone, true>{});
+    return visit(GroupReader<DType::kFloat8E4M3, Nibbles::kNone, false>{});
+  }
   with_type(codes.type, [&]<DType kType>() {
     if constexpr (kSizeOf<kType> == 1) {
       if (codes.scales == Scales::kPerChannel) return visit(Reader<kType, Scales::kPerChannel>{});

@@ -15,9 +15,9 @@ class Worker {
 
   void run(const Task& task) {
     if (task.padding.size() > 0) return clear_padding(task);
-    block_.set(problem_, task.block);
+    block_.set(problem_, schedule_, task.block);
     heads_ = task.block.kv_heads;
-    pairs_ = kHasPairDot && !block_.is_streamed && problem_.compute_type == DType::kBFloat16;
+    pairs_ = kHasPairDot && !block_.is_streamed && loader_.weighs_pairs();
     tile_size_ = block_.is_streamed ? streamed::kTile : pairs_ ? blocked::kPairTile : blocked::kTile;
     plan_sweep();
     second_stream_ = round_up(block_.entries[0].size(), kSegmentUnit);
@@ -61,12 +61,29 @@ class Worker {
     for (const Runs* runs : {&loader_.streamed_keys(0), &loader_.streamed_values(0)}) {
       if (runs->count > 1 || !runs->runs[0].direct) return;
     }
-    const int row_bytes = max_of(problem_.key_width, problem_.value_width) * stream.values.element_size;
+    const int row_bytes =
+        static_cast<int>(max_of(stream.keys.main.bytes(problem_.key_width), stream.values.bytes(problem_.value_width)));
     const bool apart = heads_lie_apart(stream.values);
     const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
     const int groups = streamed::kTurnBytes / key_bytes / streamed::kKeyGroup;
     if (!apart) sweep_keys_ = clamp_to(groups * streamed::kKeyGroup, streamed::kKeyGroup, streamed::kTile);
     lead_ = int64_t{sweep_keys_} * key_bytes;
+  }
+
+  void take(const Stream& stream, Range entries, Tile& tile) {
+    const KeySpan& span = block_.spans[tile.stream];
+    tile.cut = false;
+    tile.masked = static_cast<bool>(stream.mask);
+    if (stream.indices) {
+      tile.take_indices(stream, span, block_.visible[tile.stream], block_.rows[0].token, entries);
+    } else if (stream.has_holes()) {
+      tile.cut = !block_.seen[tile.stream].take(entries, tile.positions);
+      tile.masked = tile.masked && tile.cut;
+      tile.take_positions(stream, span, entries.size());
+    } else {
+      tile.cut = intersect(entries, block_.common[tile.stream]).size() < entries.size();
+      tile.take_range(stream, span, entries);
+    }
   }
 
   // Finds the keys at a place, and returns the prefetches that are due before work on them starts.
@@ -78,12 +95,7 @@ class Worker {
     const int64_t skipped = tile.stream == 1 ? place - second_stream_ : place;
     if (place < end && skipped < all.size()) {
       const int first = all.begin + static_cast<int>(skipped);
-      tile.entries = {first, min_of(first + tile_size_, all.end)};
-      if (stream.indices) {
-        tile.take_indices(stream, block_.spans[tile.stream], block_.visible[tile.stream], block_.rows[0].token);
-      } else {
-        tile.take_positions(stream, block_.spans[tile.stream]);
-      }
+      take(stream, {first, min_of(first + tile_size_, all.end)}, tile);
     }
     return spans_.add(stream, tile, heads_, lead_);
   }

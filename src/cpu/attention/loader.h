@@ -4,6 +4,7 @@
 
 #include "cpu/attention/codes.h"
 #include "cpu/products/engine.h"
+#include "cpu/rows/scale_table.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -63,6 +64,11 @@ class Loader {
       for (int part = 0; part < kParts; ++part) {
         const RowPart& stored = part_of(stream, part);
         for (int v = 0; v < stored.width / kLanes; ++v) offsets_[i][part][v] = stored.channel_offset(v * kLanes);
+        if (!has_small_groups(stored)) continue;
+        scale_values_[i][part] = scale_table(stored.scales.dtype, code_unit(stored.codes.dtype));
+        for (int v = 0; v < stored.width / kLanes; ++v) {
+          scale_offsets_[i][part][v] = (v * kLanes >> stored.group_shift) * stored.scales.stride[3];
+        }
       }
     }
     for (int index = 0, word = 0; index < keys_[0].count; ++index) {
@@ -96,6 +102,18 @@ class Loader {
   const Runs& streamed_values(int stream) const { return streamed_values_[stream]; }
   const Runs& blocked_keys(int stream) const { return blocked_keys_[stream]; }
 
+  // Whether weights and values may be rounded to bfloat16: the queries are, and no value has more bits to lose.
+  bool weighs_pairs() const {
+    bool may = problem_.compute_type == DType::kBFloat16;
+    for (int i = 0; i < problem_.stream_count; ++i) {
+      const Stream& stream = problem_.streams[i];
+      for (const RowPart* part : {&stream.keys.main, &stream.keys.rope, &stream.values}) {
+        may = may && part->codes.dtype != DType::kFloat16 && part->codes.dtype != DType::kFloat32;
+      }
+    }
+    return may;
+  }
+
   // Valid until the next call. A run that is not direct opens for one head only.
   const Codes& open(const Tile& tile, const Run& run, Range heads) {
     if (!run.direct) return decode(tile, run, heads.begin);
@@ -104,13 +122,17 @@ class Loader {
     codes_.head_offset = heads.begin * part.codes.stride[2];
     codes_.head_stride = part.codes.stride[2];
     codes_.vector_offsets = offsets_[tile.stream][run.part] + run.part_first / kLanes;
+    codes_.scale_rows = tile.scale_rows[run.part];
+    codes_.scale_offsets = scale_offsets_[tile.stream][run.part] + run.part_first / kLanes;
+    codes_.scale_values = scale_values_[tile.stream][run.part];
+    codes_.nibbles = part.nibbles;
     codes_.type = part.codes.dtype;
     codes_.vectors = run.width / kLanes;
     codes_.adjacent = run.adjacent;
     codes_.split = run.split;
     codes_.scales = run.scales;
     codes_.unit = run.folded && part.codes.dtype == DType::kInt8;
-    for (int i = 0; run.scales != Scales::kNone && i < heads.size(); ++i) {
+    for (int i = 0; run.scales != Scales::kNone && run.scales != Scales::kPerGroup && i < heads.size(); ++i) {
       if (run.scales == Scales::kPerKey) {
         find_key_scales(tile, part, heads.begin + i, run, codes_.key_scales[i]);
       } else {
@@ -134,13 +156,29 @@ class Loader {
       run.direct = run.part_first + run.width <= part.width &&
                    (part.element_size == 1 ? run.adjacent : in_vectors(part, run, kLanes));
       if (part.scaling == Scaling::kNone) continue;
-      // A run is read with one scale for each key, or for each channel.
-      const bool one_scale = part.group_shift == 0 || 1 << part.group_shift >= kRunWidth;
-      run.direct = run.direct && one_scale && part.nibbles == Nibbles::kNone;
       run.folded = run.direct && part.group_shift == 0 && !part.offsets && problem_.stream_count == 1;
       run.scales = part.scaled_by_channel() && !run.folded ? Scales::kPerChannel : Scales::kPerKey;
+      if (!has_small_groups(part)) continue;
+      run.scales = Scales::kPerGroup;
+      run.direct = run.direct && has_group_reader(part);
     }
     return runs;
+  }
+
+  static bool has_small_groups(const RowPart& part) {
+    return part.writer_picks_scales() && (1 << part.group_shift < kRunWidth || part.nibbles != Nibbles::kNone);
+  }
+
+  static bool has_group_reader(const RowPart& part) {
+    const DType scales = part.scales.dtype;
+    if (part.scales_among_codes()) return scales == DType::kFloat16 && 1 << part.group_shift == kGgmlBlock;
+    return size_of(scales) == 1 && part.scales.stride[2] == 0 &&
+           (part.codes.dtype == DType::kFloat8E4M3 || part.nibbles == Nibbles::kFloat4Pairs);
+  }
+
+  // Whether bfloat16 holds a part's codes exactly, and the scales of its groups too, where those go with the codes.
+  static bool exact_in_pairs(const RowPart& part) {
+    return part.codes.dtype == DType::kBFloat16 || (part.element_size == 1 && !part.scales_among_codes());
   }
 
   static bool in_vectors(const RowPart& part, const Run& run, int channels) {
@@ -154,9 +192,10 @@ class Loader {
     for (int i = 0; i < problem_.stream_count; ++i) {
       const Run& run = keys_[i].runs[index];
       if (!run.direct || run.folded || run.scales == Scales::kPerChannel) return Operands::kFloats;
+      if (!exact_in_pairs(part_of(problem_.streams[i], run.part))) return Operands::kFloats;
     }
     if (int8_queries) return Operands::kShorts;
-    return kHasPairDot && problem_.compute_type == DType::kBFloat16 ? Operands::kPairs : Operands::kFloats;
+    return problem_.compute_type == DType::kBFloat16 && !problem_.quantises_q ? kBestOperands : Operands::kFloats;
   }
 
   void choose_order(Runs (&streams)[2]) const {
@@ -260,7 +299,7 @@ class Loader {
         if (within < run.width) decode_part(stream.keys.rope, slot, head, 0, run.width - within, row + within);
       }
     }
-    codes_.rows = decoded_rows_;
+    codes_.rows = codes_.scale_rows = decoded_rows_;
     codes_.head_offset = 0;
     codes_.head_stride = 0;
     codes_.vector_offsets = decoded_offsets_;
@@ -281,6 +320,8 @@ class Loader {
   Runs streamed_values_[2];
   Runs blocked_keys_[2];
   int64_t offsets_[2][kParts][kMaxWidth / kLanes];
+  int64_t scale_offsets_[2][kParts][kMaxWidth / kLanes];
+  const float* scale_values_[2][kParts];
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -3,19 +3,20 @@
 #include <algorithm>
 
 #include "cpu/attention/schedule.h"
+#include "cpu/attention/seen_keys.h"
 
 namespace attnkit::cpu {
 namespace {
 
 // The header's fields. The entries follow it.
-enum Field : uint8_t { kMagic, kShapes, kLengths, kLengthsHigh, kChecksum, kHeaderSize };
+enum Field : uint8_t { kMagic, kShapes, kLengths, kLengthsHigh, kChecksum, kMaskChecksum, kHeaderSize };
 constexpr int32_t kCpuPlanMagic = 0x31555043;  // "CPU1"
 
 class Hash {
  public:
   template <class... Numbers>
   void add(Numbers... numbers) {
-    for (const int number : {numbers...}) {
+    for (const int number : {int{numbers}...}) {
       state_ = (state_ ^ static_cast<uint32_t>(number)) * 0x9E3779B97F4A7C15;
       state_ ^= state_ >> 29;
     }
@@ -38,6 +39,8 @@ Hash hash_shapes(const AttentionProblem& problem) {
   for (int i = 0; i < problem.stream_count; ++i) {
     const Stream& stream = problem.streams[i];
     stream.indices ? hash.add(stream.topk) : hash.add(stream.left, stream.right, stream.ratio);
+    if (problem.mask_in_plan)
+      hash.add(static_cast<int>(MaskSummary(problem, i).size()), stream.mask.planes, stream.mask.plane_heads);
   }
   return hash;
 }
@@ -59,7 +62,8 @@ Hash hash_lengths(const AttentionProblem& problem) {
 
 int32_t checksum(const PlanEntry* entries, int requests) {
   Hash hash;
-  for (int i = 0; i < requests; ++i) hash.add(entries[i].request, entries[i].keys);
+  for (int i = 0; i < requests; ++i)
+    hash.add(entries[i].request, entries[i].keys, entries[i].tokens_apart, entries[i].heads_apart);
   return hash.low();
 }
 
@@ -77,6 +81,52 @@ int typical_keys(const AttentionProblem& problem, int request) {
   return keys;
 }
 
+// Judges by the tokens of a block in the middle of the request.
+PlanEntry weigh_around_holes(const AttentionProblem& problem, const Summaries& summaries, int request) {
+  const TokenSpan tokens = problem.queries.span(request);
+  const int group = problem.group();
+  const int count = problem.tokens_share_keys() ? clamp_to(kBlockRows / group, 1, tokens.used) : 1;
+  const Range sample{(tokens.used - count) / 2, (tokens.used + count) / 2};
+  int64_t together = 0;
+  int64_t apart = 0;
+  bool heads_apart = false;
+  for (int s = 0; s < problem.stream_count; ++s) {
+    const Stream& stream = problem.streams[s];
+    SeenKeys first;
+    SeenKeys other;
+    const auto seen = [&](SeenKeys& keys, Range which, int kv_head) {
+      keys.set(stream, summaries.streams[s], request, tokens, which, {kv_head, kv_head + 1});
+      return keys.count();
+    };
+    together += stream.indices ? stream.topk : seen(first, sample, 0);
+    for (int i = sample.begin; count > 1 && i < sample.end; ++i) apart += seen(other, {i, i + 1}, 0);
+    // Only a few tokens leave room in a block for a second head.
+    const bool planes = summaries.streams[s].has_planes();
+    heads_apart = heads_apart || (planes && tokens.used > count);
+    for (int i = 0; planes && !heads_apart && i < tokens.used; ++i) {
+      seen(first, {i, i + 1}, 0);
+      for (int kv_head = 1; !heads_apart && kv_head < problem.kv_heads; ++kv_head) {
+        heads_apart = (seen(other, {i, i + 1}, kv_head), !other.matches(first));
+      }
+    }
+  }
+  // Blocks of few rows compute less efficiently, hence the margin.
+  const bool tokens_apart = count > 1 && 5 * apart * (padded_rows(group) + kRowsWorthOfReading) <
+                                             4 * together * (padded_rows(count * group) + kRowsWorthOfReading);
+  return {request, static_cast<int32_t>(tokens_apart ? apart / count : together), tokens_apart, heads_apart};
+}
+
+int32_t checksum(const Summaries& summaries) {
+  const uint64_t sum = summaries.streams[0].checksum() + summaries.streams[1].checksum();
+  Hash hash;
+  hash.add(static_cast<int>(sum), static_cast<int>(sum >> 32));
+  return hash.low();
+}
+
+int64_t size_without_masks(const AttentionProblem& problem) {
+  return kHeaderSize + int64_t{sizeof(PlanEntry) / sizeof(int32_t)} * problem.queries.requests;
+}
+
 PlanEntry* entries_of(const CpuCall& call, const AttentionProblem& problem) {
   if (problem.plan_size < plan_size(problem)) {
     call.fail("plan", "has ", problem.plan_size, " elements, but this call needs ", plan_size(problem));
@@ -86,11 +136,17 @@ PlanEntry* entries_of(const CpuCall& call, const AttentionProblem& problem) {
 
 }  // namespace
 
-int64_t plan_size(const AttentionProblem& problem) { return kHeaderSize + int64_t{2} * problem.queries.requests; }
+int64_t plan_size(const AttentionProblem& problem) {
+  return size_without_masks(problem) + (problem.mask_in_plan ? Summaries(problem).size() : 0);
+}
 
-void order_requests(const AttentionProblem& problem, PlanEntry* entries) {
+void order_requests(const AttentionProblem& problem, const Summaries* summaries, PlanEntry* entries) {
   const int requests = problem.queries.requests;
-  for (int request = 0; request < requests; ++request) entries[request] = {request, typical_keys(problem, request)};
+  for (int request = 0; request < requests; ++request) {
+    const bool holes = summaries && problem.has_holes() && problem.queries.span(request).used > 0;
+    entries[request] =
+        holes ? weigh_around_holes(problem, *summaries, request) : PlanEntry{request, typical_keys(problem, request)};
+  }
   const auto rank = [&](PlanEntry entry) {
     const int64_t rows = int64_t{problem.queries.span(entry.request).used} * problem.group();
     return std::pair(-min_of<int64_t>(rows, kBlockRows) * entry.keys, entry.request);
@@ -100,7 +156,13 @@ void order_requests(const AttentionProblem& problem, PlanEntry* entries) {
 
 void write_plan(const CpuCall& call, const AttentionProblem& problem) {
   PlanEntry* entries = entries_of(call, problem);
-  order_requests(problem, entries);
+  order_requests(problem, nullptr, entries);
+  problem.plan[kMaskChecksum] = 0;
+  if (Summaries summaries(problem); problem.mask_in_plan) {
+    summaries.place(problem.plan + size_without_masks(problem));
+    for (const MaskSummary& summary : summaries.streams) summary.make(call);
+    problem.plan[kMaskChecksum] = checksum(summaries);
+  }
   const Hash lengths = hash_lengths(problem);
   problem.plan[kMagic] = kCpuPlanMagic;
   problem.plan[kShapes] = hash_shapes(problem).low();
@@ -114,7 +176,7 @@ const PlanEntry* read_plan(const CpuCall& call, const AttentionProblem& problem)
   const int requests = problem.queries.requests;
   if (problem.plan[kMagic] != kCpuPlanMagic) call.fail("plan", "holds no plan for the CPU: make one first");
   if (problem.plan[kShapes] != hash_shapes(problem).low()) {
-    call.fail("plan", "was made for another batch size, head count, width, window, ratio or top-k");
+    call.fail("plan", "was made for another batch size, head count, width, window, ratio, top-k or kind of mask");
   }
   const Hash lengths = hash_lengths(problem);
   if (problem.plan[kLengths] != lengths.low() || problem.plan[kLengthsHigh] != lengths.high()) {
@@ -125,6 +187,14 @@ const PlanEntry* read_plan(const CpuCall& call, const AttentionProblem& problem)
     call.fail("plan", "was changed after it was made");
   }
   return entries;
+}
+
+void read_summaries(const CpuCall& call, const AttentionProblem& problem, Summaries& summaries, int32_t* spare) {
+  summaries.place(problem.plan + size_without_masks(problem));
+  const auto fits = [&](const MaskSummary& summary) { return summary.fits(call, spare); };
+  if (!std::ranges::all_of(summaries.streams, fits))
+    call.fail("plan", "is stale: it was made for another mask, or other ranges");
+  if (problem.plan[kMaskChecksum] != checksum(summaries)) call.fail("plan", "was changed after it was made");
 }
 
 }  // namespace attnkit::cpu

@@ -23,6 +23,9 @@ CallInfo run(const CpuCall& call, const AttentionProblem& problem) {
   cpu::WorkspaceLayout layout;
   const auto regions = cpu::Schedule::lay_out(problem, threads, layout);
   const auto scratch = layout.add<char>(cpu::kAttentionScratchBytes, threads);
+  cpu::Summaries summaries(problem);
+  const int64_t widest_row = max_of(summaries.streams[0].row_size(), summaries.streams[1].row_size());
+  const auto summary_memory = layout.add<int32_t>(max_of(summaries.size(), widest_row));
   const CallInfo info{cpu::kernel_name<"attention">(set), layout.bytes(), cpu::plan_size(problem),
                       declined(problem, cpu::lanes_of(set))};
   if (call.context.stage == Stage::kPlan) cpu::write_plan(call, problem);
@@ -30,7 +33,13 @@ CallInfo run(const CpuCall& call, const AttentionProblem& problem) {
 
   const cpu::PlanEntry* plan = problem.plan_size >= 0 ? cpu::read_plan(call, problem) : nullptr;
   const cpu::Workspace workspace(call, layout);
-  cpu::Schedule schedule(problem, plan, threads, regions, workspace);
+  if (plan && problem.mask_in_plan) {
+    cpu::read_summaries(call, problem, summaries, workspace.get(summary_memory));
+  } else if (summaries.size() > 0) {
+    summaries.place(workspace.get(summary_memory));
+    for (const cpu::MaskSummary& summary : summaries.streams) summary.make(call);
+  }
+  cpu::Schedule schedule(problem, summaries, plan, threads, regions, workspace);
   const auto kernel = ATTNKIT_KERNEL(set, cpu::attend);
   cpu::run_workers(call, schedule.workers(), [&](int worker) {
     // Softmax weights often underflow, and x86 processors take a hundred cycles over each subnormal result.

@@ -14,9 +14,9 @@ constexpr double kLeastTask = 1 << 19;
 // A request's rows, for one KV head. Tokens that cannot share keys get blocks of their own.
 class RowCut {
  public:
-  RowCut(const AttentionProblem& problem, int64_t tokens)
-      : rows_(problem.tokens_share_keys() ? tokens * problem.group() : problem.group()),
-        groups_(problem.tokens_share_keys() ? 1 : tokens) {}
+  RowCut(const AttentionProblem& problem, int64_t tokens, bool apart = false) : rows_(problem.group()), groups_(1) {
+    (problem.tokens_share_keys() && !apart ? rows_ : groups_) *= tokens;
+  }
 
   int64_t blocks() const { return groups_ * ceil_div(rows_, kBlockRows); }
   int widest() const { return static_cast<int>(min_of<int64_t>(rows_, kBlockRows)); }
@@ -37,7 +37,7 @@ class RowCut {
 // A slot's KV heads usually lie side by side, so a block with few rows takes several and reads memory in long spans.
 int most_heads_per_block(const AttentionProblem& problem, int rows) {
   // Two tiles must fit well within the second-level cache.
-  const int most_channels = kBlockChannels / (problem.compute_type == DType::kFloat32 ? 2 : 1);
+  const int most_channels = kBlockChannels / (problem.streams[0].keys.main.codes.dtype == DType::kFloat32 ? 2 : 1);
   for (int i = 0; i < problem.stream_count; ++i) {
     if (problem.streams[i].table.stride[1] != 0 || problem.streams[i].lens.stride[1] != 0) return 1;
   }
@@ -48,7 +48,7 @@ int most_heads_per_block(const AttentionProblem& problem, int rows) {
 
 // The multiply-adds of one KV head of one block, with an allowance for reading keys and for starting.
 double head_cost(const AttentionProblem& problem, const RowCut& cut, int keys) {
-  return (cut.widest() + 8.0) * (keys + 32.0) * (problem.key_width + problem.value_width);
+  return (cut.widest() + double{kRowsWorthOfReading}) * (keys + 32.0) * (problem.key_width + problem.value_width);
 }
 
 }  // namespace
@@ -78,11 +78,11 @@ Schedule::Regions Schedule::lay_out(const AttentionProblem& problem, int threads
           .shared_count = shared};
 }
 
-Schedule::Schedule(const AttentionProblem& problem, const PlanEntry* entries, int threads, const Regions& regions,
-                   const Workspace& workspace)
-    : problem_(problem), regions_(regions), workspace_(workspace) {
-  if (!entries) {
-    order_requests(problem, workspace.get(regions.entries));
+Schedule::Schedule(const AttentionProblem& problem, const Summaries& summaries, const PlanEntry* entries, int threads,
+                   const Regions& regions, const Workspace& workspace)
+    : problem_(problem), summaries_(summaries), regions_(regions), workspace_(workspace) {
+  if (!entries || problem.has_holes()) {
+    order_requests(problem, &summaries, workspace.get(regions.entries));
     entries = workspace.get(regions.entries);
   }
   const auto request_cost = [&](const RowCut& cut, int keys) {
@@ -90,7 +90,8 @@ Schedule::Schedule(const AttentionProblem& problem, const PlanEntry* entries, in
   };
   double total = 0;
   for (int i = 0; i < problem.queries.requests; ++i) {
-    total += request_cost(RowCut(problem, problem.queries.span(entries[i].request).used), entries[i].keys);
+    total += request_cost(RowCut(problem, problem.queries.span(entries[i].request).used, entries[i].tokens_apart),
+                          entries[i].keys);
   }
 
   double remaining = total;
@@ -98,8 +99,10 @@ Schedule::Schedule(const AttentionProblem& problem, const PlanEntry* entries, in
   for (int i = 0; i < problem.queries.requests; ++i) {
     const int request = entries[i].request, keys = entries[i].keys;
     const TokenSpan tokens = problem.queries.span(request);
-    const RowCut cut(problem, tokens.used);
-    Share share{tasks_, request, most_heads_per_block(problem, cut.widest()), 1, partials};
+    const bool apart = entries[i].tokens_apart != 0;
+    const RowCut cut(problem, tokens.used, apart);
+    Share share{tasks_, request,  entries[i].heads_apart ? 1 : most_heads_per_block(problem, cut.widest()),
+                1,      partials, apart};
     const auto blocks = [&] { return cut.blocks() * ceil_div(problem.kv_heads, share.heads_per_block); };
 
     // Tasks shrink as the work runs out, so that the threads finish together.
@@ -135,7 +138,7 @@ bool Schedule::take(Task& task) {
   index -= share.first_task;
 
   const TokenSpan tokens = problem_.queries.span(share.request);
-  const RowCut cut(problem_, tokens.used);
+  const RowCut cut(problem_, tokens.used, share.tokens_apart);
   task = {.block = {.request = share.request, .tokens = tokens}};
   const int64_t computing = cut.blocks() * ceil_div(problem_.kv_heads, share.heads_per_block) * share.parts;
   if (index >= computing) {

@@ -1,8 +1,9 @@
 // Cuts an attention problem into tasks, and deals them out.
 //
 // A request's query rows are cut into blocks, and a block's keys into a power of two of segments whose results merge
-// as a binary tree. Both cuts follow from the request's own shape, and they fix the arithmetic. The thread count and
-// the rest of the batch decide only how many KV heads a task takes, and whether it takes the whole tree or a subtree.
+// as a binary tree. Both cuts follow from the request's own shape and mask, and they fix the arithmetic. The thread
+// count and the rest of the batch decide only how many KV heads a task takes, and whether it takes the whole tree or a
+// subtree.
 #pragma once
 
 #include <atomic>
@@ -21,6 +22,9 @@ constexpr int kRunWidth = 64;
 
 // What some rows of one KV head take of a block's kBlockRows, on any kernel set.
 ATTNKIT_INLINE constexpr int padded_rows(int rows) { return round_up(rows, rows <= 8 ? 4 : 16); }
+
+// In a block's cost, reading a key counts as multiplying it by this many rows.
+constexpr int kRowsWorthOfReading = 8;
 
 // A block takes KV heads until they have this many channels of keys and values together.
 constexpr int kBlockChannels = 2048;
@@ -58,6 +62,7 @@ class Schedule {
     int heads_per_block = 1;
     int parts = 1;
     int first_partial = 0;
+    bool tokens_apart = false;
   };
 
   // The memory of a call, from shapes alone.
@@ -72,10 +77,11 @@ class Schedule {
   static Regions lay_out(const AttentionProblem& problem, int threads, WorkspaceLayout& layout);
 
   // `entries` may be null, for a call that brought no plan.
-  Schedule(const AttentionProblem& problem, const PlanEntry* entries, int threads, const Regions& regions,
-           const Workspace& workspace);
+  Schedule(const AttentionProblem& problem, const Summaries& summaries, const PlanEntry* entries, int threads,
+           const Regions& regions, const Workspace& workspace);
 
   int workers() const { return workers_; }
+  const MaskSummary& summary(int stream) const { return summaries_.streams[stream]; }
 
   // False once all tasks are taken.
   bool take(Task& task);
@@ -89,6 +95,7 @@ class Schedule {
 
  private:
   const AttentionProblem& problem_;
+  const Summaries& summaries_;
   const Regions& regions_;
   const Workspace& workspace_;
   int64_t tasks_ = 0;

@@ -103,10 +103,12 @@ class Softmax {
   template <Operands kOperands>
   void make_weights(const Tile& tile, int slice, float* scores) {
     const int keys = round_up(tile.count, kKeys);
-    if (tile.stream == 0 && problem_.modifies_scores()) modify(tile, slice, scores);
-    const Range common = block_.common[tile.stream];
-    if (keys > tile.count || tile.entries.begin < common.begin || tile.entries.begin + keys > common.end)
-      hide(tile, slice, scores);
+    if (tile.stream == 0) modify(tile, slice, scores);
+    if (tile.masked) add_mask(tile, slice, scores);
+    if (tile.cut) hide(tile, slice, scores);
+    for (int i = tile.count * block_.stride; i < keys * block_.stride; i += streamed::kRows) {
+      for (int row = 0; row < streamed::kRows; ++row) scores[i + row] = -kInfinity;
+    }
 
     const int64_t step = block_.columns;
     const int vectors = keys / block_.keys_per_vector();
@@ -159,29 +161,32 @@ class Softmax {
     return x;
   }
 
-  // Replaces each vector of scores by change(scores, its first column, its first key, each lane's key's position).
+  // Replaces each vector of scores by change(scores, its first column, its first key).
   template <class Change>
-  ATTNKIT_INLINE void transform(const Tile& tile, int slice, int keys, float* scores, Change change) const {
-    const Ints first_keys = tile.entries.begin + (block_.is_streamed ? lane_indices() / streamed::kRows : Ints{});
+  ATTNKIT_INLINE void transform(const Tile& tile, int slice, float* scores, Change change) const {
     const int columns = block_.columns;
     const int stride = block_.stride;
     const int keys_per_vector = block_.keys_per_vector();
     for (int column = 0; column < columns; column += kLanes) {
-      for (int key = 0; key < keys; key += keys_per_vector) {
+      for (int key = 0, end = tile.count; key < end; key += keys_per_vector) {
         float* at = scores + key * stride + column;
-        store(at, change(load(at), slice * columns + column, key, first_keys + key));
+        store(at, change(load(at), slice * columns + column, key));
       }
     }
   }
 
+  // A word for each key from this one on, laid out like the scores.
+  ATTNKIT_INLINE Floats by_key(const void* words) const {
+    return block_.is_streamed ? streamed::spread(words) : broadcast(words);
+  }
+
   void hide(const Tile& tile, int slice, float* scores) const {
-    const int last = tile.entries.begin + tile.count;
     const int* begins = block_.begins[tile.stream];
     const int* ends = block_.ends[tile.stream];
-    transform(tile, slice, round_up(tile.count, kKeys), scores, [&](Floats x, int column, int, Ints key) {
-      const Ints end = load_as<Ints>(ends + column);
-      x = key >= load_as<Ints>(begins + column) ? x : splat(-kInfinity);
-      return key < (end < last ? end : splat(last)) ? x : splat(-kInfinity);
+    transform(tile, slice, scores, [&](Floats x, int column, int key) {
+      const auto position = bits_as<Ints>(by_key(tile.positions + key));
+      x = position >= load_as<Ints>(begins + column) ? x : splat(-kInfinity);
+      return position < load_as<Ints>(ends + column) ? x : splat(-kInfinity);
     });
   }
 
@@ -192,65 +197,78 @@ class Softmax {
       for (int key = 0; key < tile.padded_count(); ++key) {
         biases[key] = problem_.slot_bias.real(tile.slots[key].page, tile.slots[key].offset);
       }
-      transform(tile, slice, tile.count, scores, [&](Floats x, int column, int key, Ints) {
-        const Floats bias = block_.is_streamed ? streamed::spread(biases + key) : splat(biases[key]);
-        return multiply_add(bias, load(block_.scales + column), x);
+      transform(tile, slice, scores, [&](Floats x, int column, int key) {
+        return multiply_add(by_key(biases + key), load(block_.scales + column), x);
       });
     }
     if (const float cap = problem_.softcap; cap > 0) {
-      transform(tile, slice, tile.count, scores,
-                [&](Floats x, int, int, Ints) { return abs(x) > cap * kUncapped ? cap * tanh(x / cap) : x; });
+      transform(tile, slice, scores,
+                [&](Floats x, int, int) { return abs(x) > cap * kUncapped ? cap * tanh(x / cap) : x; });
     }
     if (problem_.alibi_slopes) {
-      transform(tile, slice, tile.count, scores, [&](Floats x, int column, int, Ints key) {
-        const Floats distance = abs(to_floats(load_as<Ints>(block_.positions + column) - key));
-        return multiply_add(-load(block_.slopes + column), distance, x);
+      transform(tile, slice, scores, [&](Floats x, int column, int key) {
+        const Words distance = load_as<Words>(block_.positions + column) - bits_as<Words>(by_key(tile.positions + key));
+        return multiply_add(-load(block_.slopes + column), abs(to_floats(bits_as<Ints>(distance))), x);
       });
     }
-    if (problem_.mask) add_mask(tile, slice, scores);
+  }
+
+  // A term of -inf hides even a score that is infinite, or NaN.
+  ATTNKIT_INLINE static void add_terms(float* scores, Floats terms) {
+    store(scores, terms == -kInfinity ? terms : load(scores) + terms);
   }
 
   // The mask is [row][key] and the scores are [key][row].
   void add_mask(const Tile& tile, int slice, float* scores) {
     const int stride = block_.stride;
+    const Mask& mask = problem_.streams[tile.stream].mask;
     for (int first = 0; first < stride; first += kLanes) {
-      const int rows = min_of(stride, kLanes);
-      for (int i = 0; i < rows; ++i) {
-        const int position = block_.positions[slice * block_.columns + first + i];
-        load_mask(tile, block_.rows[slice * stride + first + i], position, terms_[i]);
+      const float* terms[kLanes];
+      const char* previous = nullptr;
+      for (int i = 0; i < min_of(stride, kLanes); ++i) {
+        const QueryRow row = block_.rows[slice * stride + first + i];
+        const char* from =
+            mask.row(row.request, row.token, block_.positions[slice * block_.columns + first + i], row.head);
+        const bool repeats = from == previous && !problem_.mask_scale;  // as the heads of a token do
+        if (!repeats) load_terms(tile, mask, from, row.head, terms_[i]);
+        terms[i] = repeats ? terms[i - 1] : terms_[i];
+        previous = from;
       }
-      if (block_.is_streamed) {
-        for (int key = 0; key < tile.count; ++key) {
-          for (int i = 0; i < streamed::kRows; ++i) scores[key * streamed::kRows + i] += terms_[i][key];
-        }
-        continue;
+      for (int key = 0; block_.is_streamed && key < tile.count; key += streamed::kKeysPerVector) {
+        Floats mixed = streamed::spread(terms[0] + key);
+        for (int i = 1; i < streamed::kRows; ++i)
+          mixed = lane_indices() % streamed::kRows == i ? streamed::spread(terms[i] + key) : mixed;
+        add_terms(scores + key * streamed::kRows, mixed);
       }
-      for (int key = 0; key < tile.count; key += kLanes) {
+      for (int key = 0; !block_.is_streamed && key < tile.count; key += kLanes) {
         Floats square[kLanes];
         ATTNKIT_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load(terms_[i] + key);
+        for (int i = 0; i < kLanes; ++i) square[i] = load(terms[i] + key);
         transpose(square);
         ATTNKIT_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          float* at = scores + (key + i) * stride + first;
-          store(at, load(at) + square[i]);
-        }
+        for (int i = 0; i < kLanes; ++i) add_terms(scores + (key + i) * stride + first, square[i]);
       }
     }
   }
 
-  void load_mask(const Tile& tile, QueryRow row, int position, float* terms) const {
-    const View& mask = problem_.mask;
-    const int mask_row = problem_.mask_positions ? clamp_to(position, 0, problem_.mask_positions - 1) : row.token;
-    const int count = clamp_to(problem_.mask_width - tile.entries.begin, 0, tile.count);
-    const bool flags = mask.dtype == DType::kBool;
-    const char* from = mask.at(row.request, mask_row, row.head, tile.entries.begin);
-    prefetch(from + 2 * tile.count * mask.stride[3]);
-    load_floats(from, flags ? DType::kInt8 : mask.dtype, mask.stride[3], count, terms);
-    for (int key = 0; flags && key < count; key += kLanes) {
-      store(terms + key, load(terms + key) != 0 ? Floats{} : splat(-kInfinity));
+  void load_terms(const Tile& tile, const Mask& mask, const char* row, int head, float* terms) const {
+    const int first = tile.positions[0];
+    const bool flags = mask.terms.dtype == DType::kBool;
+    const bool adjacent =
+        !problem_.streams[tile.stream].indices && tile.positions[tile.count - 1] == first + tile.count - 1;
+    const int64_t stride = mask.terms.stride[3];
+    if (adjacent) {
+      prefetch(row + (first + 2 * tile.count) * stride);
+      load_floats(row + first * stride, flags ? DType::kInt8 : mask.terms.dtype, stride, tile.count, terms);
+    } else {
+      for (int key = 0; key < tile.count; ++key) terms[key] = mask.term(row, tile.positions[key]);
     }
-    for (int key = count; key < round_up(tile.count, kLanes); ++key) terms[key] = -kInfinity;
+    const float scale = problem_.mask_scale ? problem_.mask_scale.real(head) : 1;
+    for (int key = 0; key < tile.count; key += kLanes) {
+      Floats x = load(terms + key);
+      if (flags && adjacent) x = x != 0 ? Floats{} : splat(-kInfinity);
+      store(terms + key, x == -kInfinity ? x : x * scale);
+    }
   }
 
   const AttentionProblem& problem_;

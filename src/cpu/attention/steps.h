@@ -32,10 +32,10 @@ struct ValueStep {
 
 // A twin of keys as operands. Narrow operands take only the first half.
 template <class Reader, Operands kOperands>
-ATTNKIT_INLINE Twin read_keys(const char* row, const Place& at) {
+ATTNKIT_INLINE Twin read_keys(KeyRow row, const Place& at) {
   if constexpr (kOperands == Operands::kFloats) return Reader::floats(row, at);
   if constexpr (kOperands == Operands::kPairs) return {bits_as<Floats>(Reader::pairs(row, at))};
-  if constexpr (kOperands == Operands::kShorts) return {bits_as<Floats>(load_int8_as_shorts(row + at.first))};
+  if constexpr (kOperands == Operands::kShorts) return {bits_as<Floats>(load_int8_as_shorts(row.codes + at.first))};
 }
 
 // Calls visit.template operator()<Reader, operands>(). Only the combinations that the Loader picks are instantiated.
@@ -45,7 +45,7 @@ ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visito
     if constexpr (Reader::kType == DType::kInt8 && Reader::kScales == Scales::kPerKey) {
       if (operands == Operands::kShorts) return visit.template operator()<Reader, Operands::kShorts>();
     }
-    if constexpr (kHasPairDot && (Reader::kType == DType::kBFloat16 || Reader::kScales == Scales::kPerKey)) {
+    if constexpr (kHasPairDot && Reader::kExactInPairs) {
       if (operands == Operands::kPairs) return visit.template operator()<Reader, Operands::kPairs>();
     }
     visit.template operator()<Reader, Operands::kFloats>();

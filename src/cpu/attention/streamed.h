@@ -20,7 +20,7 @@ constexpr int kKeysPerVector = kLanes / kRows;
 constexpr int key_of_lane(int lane) { return lane / kRows; }
 
 // A number for each key, laid out like the scores.
-ATTNKIT_INLINE Floats spread(const float* per_key) {
+ATTNKIT_INLINE Floats spread(const void* per_key) {
   const Floats keys = load(per_key);
   return shuffle<key_of_lane>(keys, keys);
 }
@@ -95,9 +95,10 @@ template <class Reader, Operands kOperands, int kUsed>
     const float* row_scales = step.row_scales + slice * kLanes;
     float* scores = step.scores + slice * kScorePitch;
     for (int64_t first = range.begin; first < range.end; first += kKeys) {
-      const char* rows[kKeys];
+      KeyRow rows[kKeys];
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
+      for (int key = 0; key < kKeys; ++key)
+        rows[key] = {opaque(keys.rows[first + key] + codes.offset), keys.scale_rows[first + key]};
       typename VectorEngine<kOperands>::Sums sums[kKeys * kRows] = {};
       const float* queries = first_query;
       const auto add_twin = [&](int64_t twin) ATTNKIT_INLINE_LAMBDA {
@@ -146,22 +147,25 @@ inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, 
 
 // Adds some keys to the sums of kTwins twins of a slice.
 template <class Reader, int kTwins, int kUsed>
-ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, Range keys, int64_t first_twin,
-                                const float* weights, Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
-  constexpr int kKeys = clamp_to(4 * int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
+ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, const char* const* scale_rows,
+                                Range keys, int64_t first_twin, const float* weights, Floats (&sums)[kUsed][2 * kTwins],
+                                Pace& pace) {
+  constexpr int kLeastKeys = clamp_to(4 * int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
+  constexpr int kKeys = kLeastKeys <= 2 ? 2 : kLeastKeys <= 4 ? 4 : 8;  // which divides kKeyGroup
   Place places[kTwins];
   ATTNKIT_UNROLL
   for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(codes, first_twin + twin, codes.offset);
   const char* const* end = rows + keys.end;
   rows += keys.begin;
+  scale_rows += keys.begin;
   weights += keys.begin * kRows;
   do {
     pace.keep<kKeys * kTwins * Reader::kTwinBytes>();
     ATTNKIT_UNROLL
-    for (int key = 0; key < kKeys; ++key, ++rows, weights += kRows) {
+    for (int key = 0; key < kKeys; ++key, ++rows, ++scale_rows, weights += kRows) {
       Twin channels[kTwins];
       ATTNKIT_UNROLL
-      for (int twin = 0; twin < kTwins; ++twin) channels[twin] = Reader::floats(*rows, places[twin]);
+      for (int twin = 0; twin < kTwins; ++twin) channels[twin] = Reader::floats({*rows, *scale_rows}, places[twin]);
       ATTNKIT_UNROLL
       for (int row = 0; row < kUsed; ++row) {
         const Floats weight = broadcast(weights + row);
@@ -204,7 +208,8 @@ template <class Reader, int kUsed>
       for (int i = 0; i < kUsed * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
       }
-      weigh_panel<Reader, kTwins>(codes, rows, keys, twin, weights + slice * kScorePitch, sums, pace);
+      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, keys, twin, weights + slice * kScorePitch, sums,
+                                  pace);
       if (keys.end < count) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);

@@ -20,8 +20,9 @@ ATTNKIT_INLINE const RowPart& part_of(const Stream& stream, int part) {
   return part == kMain ? stream.keys.main : part == kRope ? stream.keys.rope : stream.values;
 }
 
+// Whether each slot has scales of its own, apart from its codes.
 ATTNKIT_INLINE bool scales_by_slot(const RowPart& part) {
-  return part.scales.stride[0] != 0 || part.scales.stride[1] != 0;
+  return (part.scales.stride[0] != 0 || part.scales.stride[1] != 0) && !part.scales_among_codes();
 }
 
 // Whether a KV head's rows lie together, as in BNSD and NZ, rather than a slot's heads.
@@ -53,8 +54,10 @@ class Steps {
 
 struct Tile {
   int stream = 0;
-  Range entries;  // without index lists, key k is at position entries.begin + k
-  int count = 0;  // of keys: the entries that are not skipped
+  int count = 0;        // of keys
+  bool cut = false;     // whether a row's range may leave out some of them
+  bool masked = false;  // whether the mask may hide some, or add to their scores
+  int positions[kMaxTile + kLanes];
 
   // Past `count`, these repeat the last key up to a whole group, so that no unselected row is ever read.
   Slot slots[kMaxTile];
@@ -69,26 +72,38 @@ struct Tile {
   ATTNKIT_INLINE bool is_scattered() const { return stretches == count; }
   ATTNKIT_INLINE int padded_count() const { return round_up(count, kKeyGroups); }
 
-  void take_positions(const Stream& from, const KeySpan& span) {
+  void take_range(const Stream& from, const KeySpan& span, Range range) {
+    for (int key = 0; key < range.size(); key += kLanes) store_as(positions + key, lane_indices() + range.begin + key);
+    take_positions(from, span, range.size(), true);
+  }
+
+  // Takes the first `wanted` of `positions`, which rise.
+  void take_positions(const Stream& from, const KeySpan& span, int wanted, bool adjacent = false) {
     int taken = 0;
-    for (stretches = 0; taken < entries.size(); ++stretches) {
-      const Slot slot = from.locate(span, entries.begin + taken);
+    for (stretches = 0; taken < wanted; ++stretches) {
+      const Slot slot = from.locate(span, positions[taken]);
       if (!slot) break;
       stretch_starts[stretches] = taken;
-      const int length = min_of(entries.size() - taken, from.keys.page_size - slot.offset);
+      const int room = min_of(wanted - taken, from.keys.page_size - slot.offset);
+      int length = adjacent ? room : 1;
+      while (length < room && positions[taken + length] == positions[taken] + length) ++length;
       for (int i = 0; i < length; ++i) slots[taken + i] = {slot.page, slot.offset + i};
       taken += length;
     }
     find_rows(from, taken);
   }
 
-  void take_indices(const Stream& from, const KeySpan& span, Range visible, int token) {
+  // Takes those of some entries of a token's list that are not to be skipped.
+  void take_indices(const Stream& from, const KeySpan& span, Range visible, int token, Range entries) {
+    const char* terms = from.mask ? from.mask.row(span.request, token, 0) : nullptr;
     int taken = 0;
     for (int entry = entries.begin; entry < entries.end; ++entry) {
-      const Slot slot = from.resolve(span, visible, token, entry);
+      const int64_t index = from.indices.integer(span.request, token, entry);
+      const Slot slot = from.follow(span, visible, index);
       stretch_starts[taken] = taken;
       slots[taken] = slot;
-      taken += slot ? 1 : 0;
+      positions[taken] = static_cast<int>(index);
+      taken += slot && !(terms && from.mask.term(terms, positions[taken]) == -kInfinity) ? 1 : 0;
     }
     stretches = taken;
     find_rows(from, taken);

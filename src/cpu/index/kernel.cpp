@@ -57,25 +57,46 @@ uint32_t prune(Shortlist& list, int keep) {
 
 // ---- Scoring
 
+// The first of some keys that a row of a mask does not hide, or their end.
+int next_visible(const Mask& mask, const char* row, Range keys) {
+  const bool flags = mask.terms.dtype == DType::kBool;
+  const int64_t stride = mask.terms.stride[3];
+  for (; keys.size() > 0 && mask.term(row, keys.begin) == -kInfinity; ++keys.begin) {
+    for (float terms[kLanes]; keys.size() > kLanes; keys.begin += kLanes) {
+      load_floats(row + (keys.begin + 1) * stride, flags ? DType::kInt8 : mask.terms.dtype, stride, kLanes, terms);
+      if (const uint32_t shown = lane_bits(load(terms) != (flags ? 0 : -kInfinity)))
+        return keys.begin + 1 + __builtin_ctz(shown);
+    }
+  }
+  return keys.begin;
+}
+
 // Where a tile's keys are. They are found a tile ahead, to be prefetched.
 struct Tile {
   Slot slots[kIndexTile];
   const char* rows[kIndexTile];
+  int positions[kIndexTile];
+  float terms[kIndexTile];  // if there is a mask
   int count = 0;
   int prefetched = 0;
 
-  void locate(const Stream& stream, const KeySpan& span, int first, int end) {
+  // Takes the next keys that the mask does not hide, and moves `rest` past them.
+  void locate(const Stream& stream, const IndexQuery& query, Range& rest) {
     const RowPart& part = stream.keys.main;
     const int64_t stride = part.codes.stride[1];
-    count = clamp_to(end - first, 0, kIndexTile);
-    prefetched = 0;
-    for (int i = 0; i < count;) {
-      Slot slot = stream.locate(span, first + i);
+    const char* mask = stream.mask ? stream.mask.row(query.keys.request, query.token, 0) : nullptr;
+    count = prefetched = 0;
+    while (count < kIndexTile) {
+      if (mask) rest.begin = next_visible(stream.mask, mask, rest);
+      if (rest.size() == 0) return;
+      Slot slot = stream.locate(query.keys, rest.begin);
       const char* row = part.row(slot, 0);
-      const int stop = min_of(count, i + min_of(stream.keys.page_size - slot.offset, kIndexTile));
-      for (; i < stop; ++i, ++slot.offset, row += stride) {
-        slots[i] = slot;
-        rows[i] = row;
+      const int stop = count + min_of(min_of(rest.size(), stream.keys.page_size - slot.offset), kIndexTile - count);
+      for (; count < stop; ++count, ++slot.offset, ++rest.begin, row += stride) {
+        if (mask && (terms[count] = stream.mask.term(mask, rest.begin)) == -kInfinity) break;
+        slots[count] = slot;
+        rows[count] = row;
+        positions[count] = rest.begin;
       }
     }
   }
@@ -84,7 +105,7 @@ struct Tile {
     if (prefetched == count) return;
     const Slot slot = slots[prefetched];
     const char* row = rows[prefetched++];
-    for (int byte = 0; byte < part.width * part.element_size; byte += 64) prefetch(row + byte);
+    for (int byte = 0; byte < part.bytes(part.width); byte += 64) prefetch(row + byte);
     if (part.scales) prefetch(part.scales.at(slot.page, slot.offset));
   }
 };
@@ -104,7 +125,8 @@ class Scorer {
         steps_(channels_ / channels_per_word(kOperands)),
         real_heads_(problem.heads),
         heads_(round_up(problem.heads, kFewestVectors * kLanes)),
-        adjacent_(part_.contiguous() && part_.width == channels_),
+        one_scale_(part_.group_shift == kWholeRow),
+        adjacent_(one_scale_ && part_.contiguous() && part_.width == channels_),
         in_place_(adjacent_ && part_.codes.dtype == (kPairs ? DType::kBFloat16 : DType::kFloat32)) {
     pack_query(problem, query);
   }
@@ -179,14 +201,14 @@ class Scorer {
   // Stages a key's codes, and returns its scale. A sign cannot pass the rectifier, so it goes with the codes.
   template <DType kType>
   ATTNKIT_INLINE float stage_key(Slot slot, const char* row, float* to) const {
-    const float scale = part_.scale(slot, 0, 0);
+    const float scale = one_scale_ ? part_.scale(slot, 0, 0) : 1;
     adjacent_&& scale >= 0 ? stage_adjacent<kType>(row, to) : stage_any(slot, scale < 0 ? -1 : 1, to);
     return fabsf(scale);
   }
 
   void stage_any(Slot slot, float sign, float* to) const {
     RowPart codes = part_;
-    codes.scales = {};
+    if (one_scale_) codes.scales = {};
     codes.uniform_scale = sign;
     decode_part(codes, slot, 0, to);
     for (int c = part_.width; c < channels_; ++c) to[c] = 0;
@@ -222,7 +244,8 @@ class Scorer {
   int steps_;
   int real_heads_;
   int heads_;
-  bool adjacent_;  // whether a key can be loaded in whole vectors
+  bool one_scale_;  // for each key, which then applies to its score
+  bool adjacent_;   // whether a key can be loaded in whole vectors
   bool in_place_;
 };
 
@@ -232,18 +255,19 @@ void shortlist(const IndexProblem& problem, const IndexQuery& query, Range posit
   if (positions.size() == 0) return;
   const Scorer<kOperands> scorer(problem, query, scratch);
   Tile tiles[2];
-  tiles[0].locate(problem.keys, query.keys, positions.begin, positions.end);
+  tiles[0].locate(problem.keys, query, positions);
   float scores[kIndexTile] = {};
   uint32_t least_rank = 0;
-  for (int first = positions.begin, turn = 0; first < positions.end; first += kIndexTile, turn ^= 1) {
+  for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
     const Tile& tile = tiles[turn];
-    tiles[turn ^ 1].locate(problem.keys, query.keys, first + kIndexTile, positions.end);
+    tiles[turn ^ 1].locate(problem.keys, query, positions);
     scorer.score(tile, tiles[turn ^ 1], scores);
     if (list.count + kIndexTile > list.room) least_rank = prune(list, problem.topk) + 1;
     for (int key = 0; key < tile.count; key += kLanes) {
-      const Words ranks = ranks_of(load(scores + key));
+      const Words ranks =
+          ranks_of(problem.keys.mask ? load(scores + key) + load(tile.terms + key) : load(scores + key));
       const Ints enters = (ranks >= least_rank) & (lane_indices() < tile.count - key);
-      if (any(enters)) append_where(list, ranks, bits_as<Words>(lane_indices() + first + key), enters);
+      if (any(enters)) append_where(list, ranks, load_as<Words>(tile.positions + key), enters);
     }
   }
   if (list.count > problem.topk) prune(list, problem.topk);
@@ -258,7 +282,9 @@ template <>
 void shortlist_keys<ATTNKIT_ISA::kThisSet>(const IndexProblem& problem, const IndexQuery& query, Range positions,
                                            const IndexScratch& scratch, Shortlist& list) {
   if constexpr (ATTNKIT_ISA::kHasPairDot) {
-    if (problem.q.dtype == DType::kBFloat16 || problem.q.dtype == DType::kFloat8E4M3) {
+    const RowPart& keys = problem.keys.keys.main;
+    const auto fits = [](DType type) { return type == DType::kBFloat16 || size_of(type) == 1; };
+    if (fits(problem.q.dtype) && fits(keys.codes.dtype) && !keys.scales_among_codes()) {
       return ATTNKIT_ISA::shortlist<ATTNKIT_ISA::kBestOperands>(problem, query, positions, scratch, list);
     }
   }

@@ -72,6 +72,7 @@ CallInfo run(const CpuCall& call, const IndexProblem& problem) {
   const auto positions = layout.add<int32_t>(room + kSpareLanes, threads);
   const auto piece_ranks = layout.add<uint32_t>(keep, division.pieces > 1 ? items : 0);
   const auto piece_positions = layout.add<int32_t>(keep, division.pieces > 1 ? items : 0);
+  const auto piece_counts = layout.add<int>(division.pieces > 1 ? items : 0);
   const CallInfo info{kernel_name<"index">(set), layout.bytes()};
   if (call.context.stage != Stage::kRun || problem.topk == 0) return info;
 
@@ -100,6 +101,7 @@ CallInfo run(const CpuCall& call, const IndexProblem& problem) {
     if (division.pieces_of(query) == 1) return store_list(problem, query, list);
     Shortlist kept = piece_list(item, 0);
     append(kept, list);
+    workspace.get(piece_counts)[item] = kept.count;
     any_cut.store(true, std::memory_order_relaxed);
   });
 
@@ -109,7 +111,8 @@ CallInfo run(const CpuCall& call, const IndexProblem& problem) {
     if (division.pieces_of(query) == 1) return;
     Shortlist list = own_list(worker);
     for (int piece = 0; piece < division.pieces_of(query); ++piece) {
-      append(list, piece_list(row * division.pieces + piece, keep));  // no piece is shorter than its list
+      const int64_t item = row * division.pieces + piece;
+      append(list, piece_list(item, workspace.get(piece_counts)[item]));
       prune(list, keep);
     }
     store_list(problem, query, list);

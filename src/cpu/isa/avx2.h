@@ -10,7 +10,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 ATTNKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 ATTNKIT_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(b, a); }
 ATTNKIT_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(b, a); }
-ATTNKIT_INLINE bool any(Ints mask) { return _mm256_movemask_ps(bits_as<__m256>(mask)) != 0; }
+ATTNKIT_INLINE uint32_t lane_bits(Ints mask) { return _mm256_movemask_ps(bits_as<__m256>(mask)); }
 
 ATTNKIT_INLINE Words load_uint16(const void* from) {
   return bits_as<Words>(_mm256_cvtepu16_epi32(load_as<__m128i>(from)));

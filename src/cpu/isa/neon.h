@@ -10,7 +10,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 ATTNKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 ATTNKIT_INLINE Floats max(Floats a, Floats b) { return a < b ? b : a; }
 ATTNKIT_INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
-ATTNKIT_INLINE bool any(Ints mask) { return vmaxvq_u32(bits_as<Words>(mask)) != 0; }
+ATTNKIT_INLINE uint32_t lane_bits(Ints mask) { return vaddvq_u32(bits_as<uint32x4_t>(mask & Ints{1, 2, 4, 8})); }
 
 ATTNKIT_INLINE int16x4_t load_four_int8(const void* from) {
   return vget_low_s16(vmovl_s8(vcreate_s8(load_as<uint32_t>(from))));

@@ -12,8 +12,8 @@ ATTNKIT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b 
 ATTNKIT_INLINE Floats max(Floats a, Floats b) { return a < b ? b : a; }
 ATTNKIT_INLINE Floats min(Floats a, Floats b) { return b < a ? b : a; }
 
-// Whether a comparison held in any lane.
-ATTNKIT_INLINE bool any(Ints mask) { return (mask[0] | mask[1] | mask[2] | mask[3]) != 0; }
+// A bit for each lane in which a comparison held.
+ATTNKIT_INLINE uint32_t lane_bits(Ints mask) { return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8); }
 
 // kLanes narrow numbers from memory.
 ATTNKIT_INLINE Words load_uint16(const void* from) {

@@ -43,6 +43,8 @@ ATTNKIT_INLINE Ints lane_indices() {
   (LaneSequence{});
 }
 
+ATTNKIT_INLINE bool any(Ints mask) { return lane_bits(mask) != 0; }
+
 // Lane i of the result is lane kSource(i) of a and b laid end to end.
 template <int (*kSource)(int), class Vector>
 ATTNKIT_INLINE Vector shuffle(Vector a, Vector b) {

@@ -20,6 +20,10 @@ ATTNKIT_INLINE void decode_part(const RowPart& part, Slot slot, int head, float*
 // Also picks and stores the scales, if they are the writer's to pick.
 void encode_part(const RowPart& part, Slot slot, int head, const float* from);
 
+// Replaces kGgmlBlock floats by what they would be after a trip through Format::kQ8_0.
+constexpr int kGgmlBlock = 32;
+void round_to_q8_0(float* block);
+
 ATTNKIT_INLINE void decode_row(const CacheRows& rows, Slot slot, int head, float* to) {
   decode_part(rows.main, slot, head, to);
   if (rows.rope.width != 0) decode_part(rows.rope, slot, head, to + rows.main.width);

@@ -77,7 +77,7 @@ float find_extreme(const RowPart& part, const float* from, int count) {
 
 // ggml multiplies by the inverse of a scale that is not yet rounded, and rounds ties away from zero.
 void encode_ggml_block(const RowPart& part, const float* from, float scale, char* to) {
-  constexpr int kHalf = 16;
+  constexpr int kHalf = kGgmlBlock / 2;
   const float inverse = scale == 0 ? 0 : 1 / scale;
   const auto truncated = [](Floats x, float least, float most) {
     return __builtin_convertvector(x != x ? Floats{} : min(max(x, splat(least)), splat(most)), Ints);
@@ -168,6 +168,15 @@ void decode_part(const RowPart& part, Slot slot, int head, int first, int count,
     load_scales(part, slot, head, first + done, batch, terms);
     combine_with(to + done, terms, batch, [](Floats code, Floats scale) { return code * scale; });
   }
+}
+
+void round_to_q8_0(float* block) {
+  const RowPart part{.codes = {.dtype = DType::kInt8}, .scaling = Scaling::kGgml, .spreads_nan = true};
+  const float scale = part.pick_scale(find_extreme(part, block, kGgmlBlock));
+  char codes[kGgmlBlock];
+  encode_ggml_block(part, block, scale, codes);
+  const float stored = from_float16(to_float16(scale));
+  for (int c = 0; c < kGgmlBlock; c += kLanes) store(block + c, load<DType::kInt8>(codes + c) * stored);
 }
 
 void encode_part(const RowPart& part, Slot slot, int head, const float* from) {

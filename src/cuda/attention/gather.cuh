@@ -29,10 +29,10 @@ struct alignas(16) SlotRing {
   Slot slots[kTiles][kKeys];
   KeyBits bits[kTiles][kKeys / 32];
 
-  // Stream::resolve for one warp and kWords groups of 32 keys, with the loads of each step in flight together. The
+  // Stream::follow for one warp and kWords groups of 32 keys, with the loads of each step in flight together. The
   // first group begins `first_key` keys into the unit, whose tile 0 is tile `first_use` of the ring. Tiles past the
   // unit's last are left alone.
-  template <int kWords, class Unit>
+  template <int kWords, bool kMayHaveHoles = false, class Unit>
   __device__ __forceinline__ void find(const Launch& launch, const Unit& unit, int first_key, unsigned first_use) {
     const auto tile_of = [&](int word) { return quotient(first_key + 32 * word, kKeys); };
     int entries[kWords];
@@ -43,6 +43,9 @@ struct alignas(16) SlotRing {
       const View& indices = launch.problem.streams[s].indices;
       entries[i] = unit.first_entries[s] + first_key + 32 * i + lane_index();
       if (tile_of(i) >= unit.tiles || entries[i] >= unit.streams[s].entries.end) entries[i] = -1;
+      if (kMayHaveHoles && launch.has_holes && !indices && entries[i] >= 0 &&
+          !unit.any_row_sees(launch.problem, s, entries[i]))
+        entries[i] = -1;
       if (indices && entries[i] >= 0) loaded[i].load(indices, unit.streams[s].indices, entries[i]);
     }
     Slot found[kWords];

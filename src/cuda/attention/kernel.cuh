@@ -259,7 +259,7 @@ __device__ __forceinline__ void attend_unit(const Launch& launch, BlockState<T>&
     const int stage = filling == ahead ? 0 : filling + 1;
     if (next % T::kBatchTiles == 0 && next < unit.tiles) {
       constexpr int kWords = T::kBatchTiles * T::kKeys / T::kThreads;
-      state.ring.template find<kWords>(launch, unit, next * T::kKeys + ptx::thread_index() / 32 * 32 * kWords, 0);
+      state.ring.template find<kWords, true>(launch, unit, next * T::kKeys + ptx::thread_index() / 32 * 32 * kWords, 0);
     }
     const auto start_next = [&] {
       if (next < unit.tiles) loader(next, filling).start();

@@ -52,6 +52,7 @@ struct Launch {
   Divisor by_page_size[2];
   bool finishes_tiles = false;  // some part is more than a copy
   bool streams_keys = false;    // few units read each key, so it will not be in the L2 cache
+  bool has_holes = false;
   int stages = 0;
 
   // Scores are either plain dot products, with the scale folded into the exponential, or are modified one by one.
@@ -77,7 +78,15 @@ struct Launch {
 };
 
 // What a call may need that not every kernel has.
-enum class Feature : uint8_t { kElements, kModifiedScores, kOtherCodes, kFloat8Keys, kPlainKeys, kOddRotaryPart };
+enum class Feature : uint8_t {
+  kElements,
+  kModifiedScores,
+  kHoles,
+  kOtherCodes,
+  kFloat8Keys,
+  kPlainKeys,
+  kOddRotaryPart
+};
 using Features = uint32_t;
 constexpr Features bit(Feature feature) { return 1U << static_cast<int>(feature); }
 
@@ -86,6 +95,7 @@ constexpr std::string_view reason(Features lacking) {
   constexpr std::string_view kReasons[] = {
       "a cache is read element by element, as its rows are not aligned to 16 bytes or its format has no decoder",
       "the wgmma kernels take no softcap, ALiBi, mask, slot bias or request scale",
+      "the wgmma kernels take no key_ranges, and no window beside q_positions",
       "the wgmma kernels take no quantised cache but float8 latents with a scale for 64 channels or more",
       "the wgmma kernel for this call takes no float8 keys",
       "the wgmma kernels need both streams to be float8, or neither",

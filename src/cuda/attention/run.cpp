@@ -95,6 +95,7 @@ Launch describe_access(const AttentionProblem& p) {
   add_lookups(launch);
   constexpr int kDraftTokens = 8;
   launch.streams_keys = p.queries.total() <= int64_t{kDraftTokens} * p.queries.requests;
+  launch.has_holes = p.has_holes();
   launch.modified = p.modifies_scores() || p.request_scale || p.scale <= 0;
   launch.to_log2 = launch.modified ? kLog2E : p.scale * kLog2E;
   launch.slack = p.max_scores ? 0 : min_of(8 / launch.to_log2, 1e30F);  // weights stay below 2^8, well within float16
@@ -160,6 +161,7 @@ Features features_of(const Launch& launch) {
   Features needed = 0;
   const auto need = [&](Feature feature, bool if_so) { needed |= if_so ? bit(feature) : 0; };
   need(Feature::kModifiedScores, launch.modified);
+  need(Feature::kHoles, launch.has_holes);
   need(Feature::kOddRotaryPart, p.q_width % 64 != 0 || p.key_width - p.q_width > 64);
   for (int s = 0; s < p.stream_count; ++s) {
     const auto& [main, rope, pages, page_size, heads] = p.streams[s].keys;

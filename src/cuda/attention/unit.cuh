@@ -169,6 +169,18 @@ struct Unit {
     return {stream, first_entries[stream] + tile * kKeys};
   }
 
+  // A key that none sees must not be loaded, since a weight of 0 would not cancel a NaN in it.
+  __device__ __forceinline__ bool any_row_sees(const AttentionProblem& p, int stream, int key) const {
+    const Mask& mask = p.streams[stream].mask;
+#pragma unroll 1
+    for (int r = 0; r < rows; ++r) {
+      if (!row[r].entries[stream].contains(key)) continue;
+      if (!mask || mask.term(mask.row(request, row[r].token, row[r].position, row[r].head), key) != -kInfinity)
+        return true;
+    }
+    return false;
+  }
+
   // For one whole warp.
   __device__ __forceinline__ void find(const Launch& launch, int index) {
     const AttentionProblem& p = launch.problem;

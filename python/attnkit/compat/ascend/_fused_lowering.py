@@ -140,10 +140,10 @@ class FusedCall:
     def _fold_scales(self, query_scale: Array, key_scale: Array, value_scale: Array) -> None:
         """Ascend scales the sum of the quantised and the rotary product, and the native q_scale only the first."""
         if self._rope is None:
-            raise BadArgumentError("query_rope", "is required with query_scale")
+            raise BadArgumentError("query_rope", "is required with ", "query_scale")
         for name, scale in (("key_scale", key_scale), ("value_scale", value_scale)):
             if math.prod(shape_of(scale)) != 1:
-                raise BadArgumentError(name, f"has shape {list(shape_of(scale))}, expected [1] with query_scale")
+                raise BadArgumentError(name, f"has shape {list(shape_of(scale))}, expected [1] with ", "query_scale")
         check_shape("query_scale", query_scale, "query's shape without its channels", *self._extents.values())
         check_device("query_scale", query_scale, "query", self._q)
         check_device("query_rope", self._rope, "query", self._q)

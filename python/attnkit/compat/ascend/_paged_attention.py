@@ -138,9 +138,11 @@ def paged_attention(
         combined, int8_q = mla_v_head_size > 0, quant_type in (_INT8_OFFLINE, _INT8_ONLINE)
         kv_heads = kv_head_num or (1 if combined else max(heads, 1))
         if not is_among(integer("head_num", head_num), 0, heads):
-            raise BadArgumentError("head_num", f"is {head_num}, but q has {heads} heads")
+            raise BadArgumentError("head_num", f"is {head_num}, but ", "q", f" has {heads} heads")
         if heads % kv_heads != 0:
-            raise BadArgumentError("kv_head_num", f"is {kv_heads}, which does not divide the {heads} heads of q")
+            raise BadArgumentError(
+                "kv_head_num", f"is {kv_heads}, which does not divide the {heads} heads of ", "q", ""
+            )
         if has_quant_offset and quant_type != _INT8_CACHE:
             raise BadArgumentError("has_quant_offset", f"has no use with quant_type {quant_type}")
         if mask_type < _masks.MASK_FREE:

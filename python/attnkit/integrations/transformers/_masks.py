@@ -138,20 +138,14 @@ def _range_options(first: Integers, end: Integers, shown: Booleans, device: torc
         options = {"window": (left if left < length else -1, right)}
         is_band = np.maximum(positions - left, starts) == np.maximum(first, starts)
         if not (is_band & (np.minimum(positions + right + 1, length) == end)).all():
-            options |= _uneven_ranges(first, end, shown, device)
+            # Image spans, chunks, packed sequences, and windows across padding.
+            options = {"key_ranges": on_device(np.stack([first, end - 1], -1), device)}
     options["kv_lens"] = on_device(lengths[:, 0], device)
     if starts.any():
         options["kv_starts"] = on_device(starts[:, 0], device)
-    if "mask" not in options and (shown.sum(1, keepdims=True) < lengths - starts).any():
+    if (shown.sum(1, keepdims=True) < lengths - starts).any():
         options |= {"mask": torch.as_tensor(shown, device=device), "mask_rows": MaskRows.REQUEST}
     return options
-
-
-def _uneven_ranges(first: Integers, end: Integers, shown: Booleans, device: torch.device) -> dict[str, Any]:
-    """Ranges that no window describes: image spans, chunks, packed sequences, and windows across padding."""
-    keys = torch.arange(shown.shape[1], device=device)
-    inside = (keys >= on_device(first, device)[..., None]) & (keys < on_device(end, device)[..., None])
-    return {"mask": inside & torch.as_tensor(shown, device=device)[:, None]}
 
 
 def _dense_options(mask: Tensor, start: int) -> dict[str, Any]:
