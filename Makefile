@@ -6,6 +6,9 @@
 #   make sanitize-gpu   every CUDA kernel under compute-sanitizer
 #   make lint           formatters, linters and the type checker (needs clang-format and clang-tidy)
 #
+#   make llama-cpp        the llama.cpp plug-in, for LLAMA_CPP=/a/checkout or else with a pinned llama.cpp and its tools
+#   make bench-llama-cpp  time the pinned llama.cpp with and without it (THREADS=2; CASES=V3.2 picks cases by name)
+#
 # CUDA=OFF leaves out the CUDA back end, which is built if nvcc is found. CUDAARCHS="80;90a" picks its architectures.
 
 PYTHON ?= python3
@@ -27,7 +30,13 @@ GPU_SUITE := $(RUN) python -m pytest --device cuda
 DEFINES := -Ccmake.define.ATTNKIT_CUDA=$(CUDA) -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	$(if $(CUDAARCHS),-Ccmake.define.CMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)")
 
-.PHONY: bench test test-gpu sanitize-gpu lint build cpp-tests clean
+LLAMA_BUILD ?= build/llama-cpp
+LLAMA_SOURCE := build/llama-cpp/source
+LLAMA_TARGETS ?= $(if $(LLAMA_CPP),,llama-bench llama-perplexity)
+JOBS ?= $(shell nproc)
+THREADS ?= 2
+
+.PHONY: bench test test-gpu sanitize-gpu lint build cpp-tests llama-cpp bench-llama-cpp clean
 .NOTPARALLEL:
 
 bench: build
@@ -57,6 +66,20 @@ build: $(VENV)/build-tools
 cpp-tests: build
 	$(RUN) cmake -S . -B $(BUILD) -DATTNKIT_TESTS=ON --log-level=WARNING
 	$(RUN) cmake --build $(BUILD)
+
+llama-cpp: $(if $(LLAMA_CPP),,$(LLAMA_SOURCE))
+	$(RUN) cmake -S integrations/llama_cpp -B $(LLAMA_BUILD) --log-level=WARNING $(LLAMA_DEFINES) \
+		-DLLAMA_CPP="$$(realpath -m "$${LLAMA_CPP:-$(LLAMA_SOURCE)/vendor/llama.cpp}")" \
+		-DATTNKIT_LLAMA_HOST=$(if $(LLAMA_TARGETS),ON,OFF)
+	$(RUN) cmake --build $(LLAMA_BUILD) --parallel $(JOBS) --target ggml-attnkit $(LLAMA_TARGETS)
+	@echo "To use it: export GGML_BACKEND_PATH=$(abspath $(LLAMA_BUILD))/bin/libggml-attnkit.so"
+
+bench-llama-cpp: LLAMA_TARGETS = attnkit-llama-bench
+bench-llama-cpp: llama-cpp
+	$(LLAMA_BUILD)/bin/attnkit-llama-bench $(LLAMA_BUILD)/bin/libggml-attnkit.so $(LLAMA_BUILD)/models $(THREADS) "$$CASES"
+
+$(LLAMA_SOURCE): integrations/llama_cpp/pinned.txt | $(VENV)/build-tools
+	$(RUN) integrations/llama_cpp/fetch $< $@
 
 # They stay in the environment, so that a second build compiles only what has changed.
 $(VENV)/build-tools:
