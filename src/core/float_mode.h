@@ -5,13 +5,14 @@
 #include <cstdint>
 
 #if defined(__x86_64__)
-#include <xmmintrin.h>
+#include <pmmintrin.h>
 #elif !defined(__aarch64__)
 #include <cfenv>
 #endif
 
 namespace attnkit {
 
+// x86 processors take a hundred cycles over each subnormal operand or result, unless it may count as 0.
 enum class Subnormals : uint8_t { kKept, kFlushed };
 
 // While it lives, this thread rounds to nearest and traps nothing.
@@ -26,7 +27,7 @@ class FloatMode {
 #if defined(__x86_64__)
   void set(bool flush) {
     saved_ = _mm_getcsr();
-    _mm_setcsr(_MM_MASK_MASK | (flush ? _MM_FLUSH_ZERO_ON : 0));
+    _mm_setcsr(_MM_MASK_MASK | (flush ? _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON : 0));
   }
   void restore() const { _mm_setcsr(saved_); }
   unsigned saved_ = 0;

@@ -169,7 +169,8 @@ struct Stream {
   ATTNKIT_INLINE Slot locate(const KeySpan& span, int position) const {
     if (addressing == Addressing::kDense) return {span.request, position};
     if (addressing == Addressing::kRagged) return {0, span.base + position};
-    const int entry = static_cast<int>(static_cast<unsigned>(position) / static_cast<unsigned>(keys.page_size));
+    const auto size = static_cast<unsigned>(keys.page_size);
+    const int entry = size == 1 ? position : static_cast<int>(static_cast<unsigned>(position) / size);
     const int64_t page = table.integer(span.request, span.kv_head, entry);
     if (page < 0 || page >= keys.pages) return {};
     return {static_cast<int>(page), position - entry * keys.page_size};

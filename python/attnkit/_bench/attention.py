@@ -99,6 +99,7 @@ def gqa(
     dtype: str = "bfloat16",
     storage: str = "plain",
     layout: str = "bsnd",
+    side_by_side: bool = False,
 ) -> Workload:
     """A `page_size` of 0 means dense keys, and a `value_width` of 0 the keys' width."""
     lengths, paged = _lengths(requests, keys, tokens), page_size != 0
@@ -107,7 +108,13 @@ def gqa(
     page_size, value_width = page_size or np.gcd(lengths[0], 64).item(), value_width or width
     table = page_table(device, lengths, page_size, shuffle=paged)
     pages = (int(table.max()) + 1, page_size, kv_heads)
-    k, v = (Pages(device, (*pages, channels), dtype, storage, layout) for channels in (width, value_width))
+    if not side_by_side:
+        k, v = (Pages(device, (*pages, channels), dtype, storage, layout) for channels in (width, value_width))
+    elif storage == "plain" and layout != "nz":
+        both = Pages(device, (*pages, width + value_width), dtype, storage, layout)
+        k, v = both.channels(slice(width)), both.channels(slice(width, None))
+    else:
+        raise ValueError("keys and values side by side need storage=plain, and layout=bsnd or bnsd")
     q = device.normal((len(lengths), tokens, heads, width), dtype)
     out = device.empty((*q.shape[:-1], value_width), dtype)
     if paged:

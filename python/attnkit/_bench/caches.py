@@ -48,11 +48,13 @@ def _round_trip(device: Device, element: str, format: Format = Format.PLAIN, sca
     )
 
 
-def _merge(device: Device, dtype: str) -> Workload:
-    shape = (_TOKENS, 3, 72)
+def merge(
+    device: Device, dtype: str = "bfloat16", tokens: int = _TOKENS, heads: int = 3, width: int = 72, gap: int = 1
+) -> Workload:
+    """Of three parts one is empty, and the others' LSEs are about `gap` apart."""
+    shape = (tokens, heads, width)
     outs = [device.normal(shape, dtype) for _ in range(3)]
-    lses = [device.normal(shape[:2], "float32", 3), device.put(np.full(shape[:2], -np.inf), "float32")]
-    lses.append(device.normal(shape[:2], "float32", 3))
+    lses = [device.put(device.rng.normal(mean, size=shape[:2]), "float32") for mean in (0, -np.inf, -gap)]
     out, lse = device.empty(shape, dtype), device.empty(shape[:2], "float32")
 
     def check(*results: Array) -> float:
@@ -61,7 +63,8 @@ def _merge(device: Device, dtype: str) -> Workload:
             map(row_error, map(to_host, results), reference.merge_attention(outs, lses, return_lse=True), limits)
         )
 
-    return Workload(calls=[Call(merge_attention, outs, lses, out=out, lse=lse)], outputs=[out, lse], check=check)
+    call = Call(merge_attention, outs, lses, out=out, lse=lse)
+    return Workload(calls=[call], outputs=[out, lse], check=check, bytes=3 * out.nbytes, copies=True)
 
 
 def cases(device_type: str) -> list[Case]:
@@ -82,5 +85,5 @@ def checks(device_type: str) -> list[Case]:
             for kind in FORMAT_BLOCKS
             if device_type == "cpu" or kind not in GGML_FORMATS
         ),
-        *(Case(f"merge-{dtype}", _merge, {"dtype": dtype}) for dtype in floats),
+        *(Case(f"merge-{dtype}", merge, {"dtype": dtype}) for dtype in floats),
     ]

@@ -1,6 +1,8 @@
 """Large paged caches that are quick to make and to check, because they repeat a few pages that the host keeps."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from .device import Device, to_torch
 _DISTINCT_ROWS = 127 * 64  # a prime number of pages of 64, so that no overflow of an offset lands on a twin
 _PACKED = {format.name.lower(): format for format in Format if format is not Format.PLAIN}
 GGML_FORMATS = (Format.Q8_0, Format.Q4_0)  # for the CPU only
-STORAGE = ("plain", "int8", "fp8", *_PACKED)
+STORAGE = ("plain", "subnormal", "int8", "fp8", *_PACKED)
 _FLASH_MLA_STRIDE = 576  # it wants V4's pages a multiple of this many bytes apart
 
 
@@ -61,17 +63,26 @@ class Pages:
             self.cache = Cache(data.reshape(*shape[:3], head_bytes), format=format, layout=order)
             return
 
-        element, spread = {"plain": (dtype, 1), "int8": ("int8", 30), "fp8": ("float8_e4m3fn", 30)}[storage]
+        element = {"int8": "int8", "fp8": "float8_e4m3fn"}.get(storage, dtype)
+        spread = {"plain": 1, "subnormal": 1e-39}.get(storage, 30)
         data = device.host_normal(rows, element, spread)
         self.row_bytes = heads * width * data.itemsize
         if order is Layout.BNSD:
             data = data.transpose(0, 2, 1, 3)
         elif order is Layout.NZ:  # strips of 32 bytes, as on Ascend
             data = data.reshape(*rows[:3], -1, 32 // data.itemsize).transpose(0, 2, 3, 1, 4)
-        scale = None if spread == 1 else (device.rng.uniform(0.8, 1.2, (heads, width)) / spread).astype(np.float32)
+        scale = None if spread <= 1 else (device.rng.uniform(0.8, 1.2, (heads, width)) / spread).astype(np.float32)
         self._host = Cache(np.ascontiguousarray(data), layout=order, scale=scale)
         on_device = device.tile(self._host.data, (pages, *data.shape[1:]))
         self.cache = Cache(on_device, layout=order, scale=None if scale is None else device.put(scale))
+
+    def channels(self, part: slice) -> "Pages":
+        """A view of some channels of each plain row."""
+        view = copy.copy(self)
+        view.cache, view._host = (replace(each, data=each.data[..., part]) for each in (self.cache, self._host))
+        view._shape = (*self._shape[:3], view._host.data.shape[-1])
+        view.row_bytes = self.row_bytes * view._shape[3] // self._shape[3]
+        return view
 
     def distinct(self, slots: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """The slots that hold different rows, and how often each row is among `slots`."""

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._types import Layout
-from . import attention, caches, preprocess, selection, sparse_attention, sparse_inputs
+from . import attention, caches, cliffs, preprocess, selection, sparse_attention, sparse_inputs
 from .case import Case
 from .pages import STORAGE
 
@@ -18,6 +18,7 @@ FAMILIES: tuple[Any, ...] = (
     caches,
     sparse_inputs,
     preprocess,
+    cliffs,
 )
 
 _WORDS = {

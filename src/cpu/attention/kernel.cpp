@@ -68,6 +68,9 @@ class Worker {
     const int groups = streamed::kTurnBytes / key_bytes / streamed::kKeyGroup;
     if (!apart) sweep_keys_ = clamp_to(groups * streamed::kKeyGroup, streamed::kKeyGroup, streamed::kTile);
     lead_ = int64_t{sweep_keys_} * key_bytes;
+    // The scores pass over such rows twice as fast as prefetches do.
+    if (values_follow_keys(stream))
+      lead_ += streamed::kTile * stream.values.bytes(problem_.value_width) * heads_.size();
   }
 
   void take(const Stream& stream, Range entries, Tile& tile) {

@@ -72,13 +72,15 @@ class SpanQueue {
                ceil_div(stored.width, 1 << stored.group_shift) * size);
     }
     due_ = count_;
-    for (int part = 0; tile.count > 0 && part < kParts; ++part) {
+    const bool joined = values_follow_keys(stream);
+    for (int part = 0; tile.count > 0 && part < (joined ? kValues : kParts); ++part) {
       const RowPart& stored = part_of(stream, part);
       if (stored.width == 0 || stored.strip_shift == 0) continue;
       // With their scales, ggml's blocks follow each other without a gap.
       const bool blocks = stored.scales_among_codes();
       const int strip = min_of(stored.width, 1 << stored.strip_shift);
-      const int64_t strip_bytes = blocks ? stored.codes.stride[3] * (stored.width / strip) : stored.bytes(strip);
+      int64_t strip_bytes = blocks ? stored.codes.stride[3] * (stored.width / strip) : stored.bytes(strip);
+      if (joined && part == kMain) strip_bytes += stream.values.bytes(stream.values.width);
       const int together = heads_lie_apart(stored) ? 1 : heads.size();
       for (int head = heads.begin; head < heads.end; head += together) {
         add_rows(stored.codes, tile.rows[part], tile, {head, head + together}, blocks ? 1 : stored.width / strip,

@@ -42,7 +42,6 @@ CallInfo run(const CpuCall& call, const AttentionProblem& problem) {
   cpu::Schedule schedule(problem, summaries, plan, threads, regions, workspace);
   const auto kernel = ATTNKIT_KERNEL(set, cpu::attend);
   cpu::run_workers(call, schedule.workers(), [&](int worker) {
-    // Softmax weights often underflow, and x86 processors take a hundred cycles over each subnormal result.
     const FloatMode mode(Subnormals::kFlushed);
     kernel(problem, schedule, worker, workspace.get(scratch, worker));
   });

@@ -36,7 +36,7 @@ class RowCut {
 
 // A slot's KV heads usually lie side by side, so a block with few rows takes several and reads memory in long spans.
 int most_heads_per_block(const AttentionProblem& problem, int rows) {
-  // Two tiles must fit well within the second-level cache.
+  // A tile must fit well within the second-level cache.
   const int most_channels = kBlockChannels / (problem.streams[0].keys.main.codes.dtype == DType::kFloat32 ? 2 : 1);
   for (int i = 0; i < problem.stream_count; ++i) {
     if (problem.streams[i].table.stride[1] != 0 || problem.streams[i].lens.stride[1] != 0) return 1;

@@ -27,7 +27,7 @@ ATTNKIT_INLINE constexpr int padded_rows(int rows) { return round_up(rows, rows 
 constexpr int kRowsWorthOfReading = 8;
 
 // A block takes KV heads until they have this many channels of keys and values together.
-constexpr int kBlockChannels = 2048;
+constexpr int kBlockChannels = 4096;
 
 // The segments of a block that selects `keys` keys, in a request with `row_blocks` blocks for each KV head.
 int segment_count(int64_t keys, int64_t row_blocks);

@@ -39,7 +39,8 @@ struct Pace {
   template <int kBytes>
   ATTNKIT_INLINE void keep() {
     turns = turns << 1 | turns >> 31;
-    if (turns & 1) prefetches.issue<ceil_div(kBytes, int{kCacheLine}), kLeadLevel>();
+    // The softmax's own prefetches make up for what is rounded away.
+    if (turns & 1) prefetches.issue<ceil_div(kBytes - kBytes / 8, int{kCacheLine}), kLeadLevel>();
   }
 };
 
@@ -70,12 +71,13 @@ ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pe
   pending = pace.prefetches;
 }
 
-// Calls visit.template operator()<rows>() with the rows of a slice to compute. With short vectors, the arithmetic for
-// padding would take longer than memory does.
+// Calls visit.template operator()<rows>() with the rows of a slice to compute. The arithmetic for much padding would
+// hold memory up, and the more so with short vectors.
 template <class Reader, class Visitor>
 ATTNKIT_INLINE void with_used_rows(const Sweep& sweep, Visitor visit) {
-  if constexpr (kLanes < 16 && kSizeOf<Reader::kType> == 2) {
-    if (sweep.rows <= kRows / 2) return visit.template operator()<kRows / 2>();
+  if constexpr (kSizeOf<Reader::kType> == 2) {
+    constexpr int kFew = kLanes < 16 ? 2 : 1;
+    if (sweep.rows <= kFew) return visit.template operator()<kFew>();
   }
   visit.template operator()<kRows>();
 }

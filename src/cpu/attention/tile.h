@@ -32,6 +32,15 @@ ATTNKIT_INLINE bool heads_lie_apart(const RowPart& part) {
   return distance(2) == 0 || distance(2) > distance(slot_axis);
 }
 
+// Whether each value starts where its key ends, as in vLLM's caches. The two are then one run of memory.
+ATTNKIT_INLINE bool values_follow_keys(const Stream& stream) {
+  const RowPart& keys = stream.keys.main;
+  const View& values = stream.values.codes;
+  bool same_strides = keys.contiguous() && stream.values.contiguous();
+  for (int axis = 0; axis < 3; ++axis) same_strides = same_strides && values.stride[axis] == keys.codes.stride[axis];
+  return same_strides && values.data == keys.codes.data + keys.bytes(keys.width);
+}
+
 constexpr int kAddresses = kVectorBytes / 8;
 
 // Writes addresses that are a stride apart, a vector at a time, so up to kAddresses - 1 more than asked.

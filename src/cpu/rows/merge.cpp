@@ -15,6 +15,7 @@ CallInfo run(const CpuCall& call, const MergeProblem& problem) {
   const int64_t tokens = int64_t{problem.requests} * problem.tokens;
   const int64_t step = ceil_div(kChannelsPerItem / problem.parts, int64_t{problem.heads} * problem.width);
   cpu::parallel_for(call, threads, ceil_div(tokens, step), [&](int64_t item, int /*worker*/) {
+    const FloatMode mode(Subnormals::kFlushed);
     kernel(problem, item * step, min_of((item + 1) * step, tokens));
   });
   return info;
