@@ -12,6 +12,7 @@ from ._attention import (
 )
 from ._caches import merge_attention, read_cache, write_kv, write_mla
 from ._calls import describe, devices, make_plan
+from ._index import index_topk
 from ._preprocess import (
     MlaWeights,
     Projection,
@@ -25,7 +26,7 @@ from ._preprocess import (
     repad,
     unpad,
 )
-from ._sparse_inputs import compress_kv, hadamard, index_topk, rope
+from ._sparse_inputs import compress_kv, hadamard, rope
 from ._types import (
     ArgumentError,
     Array,

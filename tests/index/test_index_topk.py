@@ -24,7 +24,7 @@ from helpers import (
 import attnkit
 from attnkit import Cache, Format, IndexMode, KeyStream, Layout, reference
 from attnkit.reference._arrays import to_floats
-from attnkit.reference._sparse_inputs import index_error, scored_keys
+from attnkit.reference._index import index_error, scored_keys
 
 emulated = pytest.mark.emulated
 

@@ -6,7 +6,7 @@ from typing import Any
 from .attention import gqa
 from .caches import merge
 from .case import Case, Workload
-from .sparse_inputs import index
+from .index import index
 
 
 def _cliff(name: str, neighbour: str, build: Callable[..., Workload], shape: dict[str, Any], **changes: Any) -> Case:

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._types import Layout
-from . import attention, caches, cliffs, preprocess, selection, sparse_attention, sparse_inputs
+from . import attention, caches, cliffs, index, preprocess, selection, sparse_attention, sparse_inputs
 from .case import Case
 from .pages import STORAGE
 
@@ -16,6 +16,7 @@ FAMILIES: tuple[Any, ...] = (
     selection,
     sparse_attention,
     caches,
+    index,
     sparse_inputs,
     preprocess,
     cliffs,

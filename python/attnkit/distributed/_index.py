@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .. import _sparse_inputs as native
+from .. import _index as native
 from .._calls import describe
 from .._types import Context, KeyStream
 from ..compat._translate import BadArgumentError, called_as, checks_values
