@@ -14,12 +14,17 @@ enum class Layout : uint8_t {
 
 /// How a row's bytes encode its channels. A packed format takes any one-byte type. DeepSeek's hold one head, in BSND.
 enum class Format : uint8_t {
-  kPlain,       ///< an element per channel: float32, float16, bfloat16, int8 or float8_e4m3fn
-  kFp8V32,      ///< [N, P, 1, 656]: DeepSeek-V3.2's 576 channels, as FlashMLA stores them
-  kFp8V4,       ///< [N, P, 1, 584]: DeepSeek-V4's 512 channels, as FlashMLA stores them
-  kFp8Indexer,  ///< [N, P, 1, 132]: 128 channels of indexer key, as DeepGEMM stores them
-  kQ8_0,        ///< [N, P, G, 34 * D / 32], or BNSD: ggml's blocks of 32 channels. CPU only
-  kQ4_0,        ///< [N, P, G, 18 * D / 32], likewise
+  kPlain,         ///< an element per channel: float32, float16, bfloat16, int8 or float8_e4m3fn
+  kFp8V32,        ///< [N, P, 1, 656]: DeepSeek-V3.2's 576 channels, as FlashMLA stores them
+  kFp8V4,         ///< [N, P, 1, 584]: DeepSeek-V4's 512 channels, as FlashMLA stores them
+  kFp8Indexer,    ///< [N, P, 1, 132]: 128 channels of indexer key, as DeepGEMM stores them
+  kQ8_0,          ///< [N, P, G, 34 * D / 32], or BNSD: ggml's blocks of 32 channels. CPU only
+  kQ4_0,          ///< [N, P, G, 18 * D / 32], likewise
+  kFp8V41,        ///< [N, P, 1, 528]: DeepSeek-V4.1's 512 channels of float8, each row followed by its scales
+  kFp8V41Split,   ///< [N, P, 1, 528]: the same, but a page's scales follow all its codes
+  kFp4V41,        ///< [N, P, 1, 288]: DeepSeek-V4.1's 512 channels of E2M1, each row followed by its scales
+  kFp4V41Split,   ///< [N, P, 1, 288]: the same, but a page's scales follow all its codes
+  kMxfp4Indexer,  ///< [N, P, 1, 68]: 128 channels of indexer key in E2M1; a page's scales follow all its codes
 };
 
 /// The last extent of a packed cache whose rows have so many channels. Throws ArgumentError if the format has no such.

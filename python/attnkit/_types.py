@@ -74,6 +74,16 @@ class Format(Enum):
     """[N, P, G, 34 * D / 32] bytes, or BNSD: ggml's blocks of 32 channels. CPU only."""
     Q4_0 = 5
     """[N, P, G, 18 * D / 32] bytes, likewise."""
+    FP8_V41 = 6
+    """[N, P, 1, 528] bytes: DeepSeek-V4.1's 512 channels of float8, each row followed by its scales."""
+    FP8_V41_SPLIT = 7
+    """[N, P, 1, 528] bytes: the same, but a page's scales follow all its codes."""
+    FP4_V41 = 8
+    """[N, P, 1, 288] bytes: DeepSeek-V4.1's 512 channels of E2M1, each row followed by its scales."""
+    FP4_V41_SPLIT = 9
+    """[N, P, 1, 288] bytes: the same, but a page's scales follow all its codes."""
+    MXFP4_INDEXER = 10
+    """[N, P, 1, 68] bytes: 128 channels of indexer key in E2M1; a page's scales follow all its codes."""
 
     def row_bytes(self, channels: int) -> int:
         """The last extent of a cache in this packed format, whose rows have so many channels."""

@@ -41,12 +41,20 @@ constexpr std::array kPackedFormats = [] {
   constexpr Encoding kFloat8By128{DType::kFloat8E4M3, 7, Scaling::kPowerOfTwo};
   constexpr Encoding kGgml8{DType::kInt8, 5, Scaling::kGgml, Nibbles::kNone, true};
   constexpr Encoding kGgml4{DType::kUInt8, 5, Scaling::kGgml, Nibbles::kInt4Halves, true};
+  constexpr Encoding kFloat8By32{DType::kFloat8E4M3, 5, Scaling::kPowerOfTwo, Nibbles::kNone, true};
+  constexpr Encoding kFloat4By16{DType::kUInt8, 4, Scaling::kFloat8, Nibbles::kFloat4Pairs, true};
+  constexpr Encoding kFloat4By32{DType::kUInt8, 5, Scaling::kPowerOfTwo, Nibbles::kFloat4Pairs, true};
   return std::to_array<PackedFormat>({
       {512, kFloat8By128, DType::kFloat32, kAfterCodes, 64},  // kFp8V32
       {448, kFloat8By64, kExponentByte, kAfterPage, 64, 1},   // kFp8V4
       {128, kFloat8By128, DType::kFloat32, kAfterPage},       // kFp8Indexer
       {0, kGgml8, DType::kFloat16, kBeforeGroup},             // kQ8_0
       {0, kGgml4, DType::kFloat16, kBeforeGroup},             // kQ4_0
+      {512, kFloat8By32, kExponentByte, kAfterCodes},         // kFp8V41
+      {512, kFloat8By32, kExponentByte, kAfterPage},          // kFp8V41Split
+      {512, kFloat4By16, DType::kFloat8E4M3, kAfterCodes},    // kFp4V41
+      {512, kFloat4By16, DType::kFloat8E4M3, kAfterPage},     // kFp4V41Split
+      {128, kFloat4By32, kExponentByte, kAfterPage},          // kMxfp4Indexer
   });
 }();
 

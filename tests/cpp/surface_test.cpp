@@ -66,7 +66,9 @@ static_assert(count_from_zero(DType::kNone, DType::kBool, DType::kInt8, DType::k
 static_assert(count_from_zero(DeviceType::kCpu, DeviceType::kCuda));
 static_assert(count_from_zero(Stage::kRun, Stage::kDescribe, Stage::kPlan));
 static_assert(count_from_zero(Layout::kBSND, Layout::kBNSD, Layout::kNZ));
-static_assert(count_from_zero(Format::kPlain, Format::kFp8V32, Format::kFp8V4, Format::kFp8Indexer));
+static_assert(count_from_zero(Format::kPlain, Format::kFp8V32, Format::kFp8V4, Format::kFp8Indexer, Format::kQ8_0,
+                              Format::kQ4_0, Format::kFp8V41, Format::kFp8V41Split, Format::kFp4V41,
+                              Format::kFp4V41Split, Format::kMxfp4Indexer));
 static_assert(count_from_zero(MaskRows::kToken, MaskRows::kRequest, MaskRows::kPosition));
 static_assert(count_from_zero(IndexMode::kLogical, IndexMode::kPhysical));
 static_assert(count_from_zero(Pairing::kAdjacent, Pairing::kHalves));

@@ -11,6 +11,7 @@ from .._types import Format
 from ._arrays import Floats
 
 _FLOAT8 = np.dtype("float8_e4m3fn")
+_FLOAT4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _Array = NDArray[Any]
 
 
@@ -34,6 +35,44 @@ def _float8_groups(x: _Array) -> tuple[_Array, _Array]:
 def _float8_groups_by_exponent(x: _Array) -> tuple[_Array, _Array]:
     codes, scale = _float8_groups(x)
     return codes, np.log2(scale) + 127
+
+
+def _extreme_or_nan(x: _Array) -> _Array:
+    """V4.1's formats give a group that holds a NaN or an infinity a scale of NaN."""
+    largest = np.abs(x).max(axis=-1)
+    return np.where(np.isfinite(largest), largest, np.float32(np.nan))
+
+
+def _exponent_bytes(scale: _Array) -> _Array:
+    return np.where(np.isnan(scale), 255, np.log2(scale) + 127)
+
+
+def _mxfp8_groups(x: _Array) -> tuple[_Array, _Array]:
+    scale = _power_of_two(np.maximum(_extreme_or_nan(x), 1e-4) / np.float32(448))
+    return np.where(np.isnan(scale)[..., None], np.nan, x / scale[..., None]), _exponent_bytes(scale)
+
+
+def _float4_bytes(x: _Array) -> _Array:
+    """The nearest E2M1 codes, the even one of two, and 0 for NaN. An even channel has the low half of its byte."""
+    midpoints = (_FLOAT4_MAGNITUDES[:-1] + _FLOAT4_MAGNITUDES[1:]) / 2
+    down, up = (np.searchsorted(midpoints, np.abs(x), side) for side in ("left", "right"))
+    codes = np.where(np.isnan(x), 0, np.where(down % 2, up, down) + 8 * np.signbit(x))
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def float4_values(stored: _Array) -> Floats:
+    codes = np.stack([stored & 15, stored >> 4], axis=-1).reshape(*stored.shape[:-1], 2 * stored.shape[-1])
+    return np.asarray(np.concatenate([_FLOAT4_MAGNITUDES, -_FLOAT4_MAGNITUDES])[codes])
+
+
+def _float4_groups(x: _Array) -> tuple[_Array, _Array]:
+    scale = (_extreme_or_nan(x) / np.float32(6)).clip(2**-9, 448).astype(_FLOAT8)
+    return _float4_bytes(x / scale.astype(np.float32)[..., None]), scale
+
+
+def mxfp4_groups(x: _Array) -> tuple[_Array, _Array]:
+    scale = _power_of_two(np.maximum(_extreme_or_nan(x) / np.float32(6), 2**-126))
+    return _float4_bytes(x / scale[..., None]), _exponent_bytes(scale)
 
 
 def _over(scale: _Array) -> _Array:
@@ -115,4 +154,13 @@ def unpack(data: NDArray[np.uint8], format: Format) -> Packed:
             blocks = _groups(data, 18)
             halves = blocks[..., :2].view(np.float16)[..., 0]
             return Packed(blocks[..., 2:], halves, None, _q4_0_groups, _q4_0_codes, per_byte=2)
+        case Format.FP8_V41 | Format.FP8_V41_SPLIT:
+            rows, scales = np.split(data, [512], axis=-1) if format is Format.FP8_V41 else _split(data, 512)
+            return Packed(_groups(rows.view(_FLOAT8), 32), scales, None, _mxfp8_groups, scale_values=_exponents)
+        case Format.FP4_V41 | Format.FP4_V41_SPLIT:
+            rows, scales = np.split(data, [256], axis=-1) if format is Format.FP4_V41 else _split(data, 256)
+            return Packed(_groups(rows, 8), scales.view(_FLOAT8), None, _float4_groups, float4_values, per_byte=2)
+        case Format.MXFP4_INDEXER:
+            rows, scales = _split(data, 64)
+            return Packed(_groups(rows, 16), scales, None, mxfp4_groups, float4_values, _exponents, per_byte=2)
     raise ValueError(f"{format} is not packed")
