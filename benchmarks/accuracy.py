@@ -1,4 +1,4 @@
-"""Each operator's error against float64, beside PyTorch's on the same inputs. It prints the tables of docs/accuracy.md.
+"""Each operator's error against float64, beside PyTorch's on the same inputs. It prints docs/internals/errors.md.
 
     python benchmarks/accuracy.py [--device cuda] [--no-model]
 

@@ -1,4 +1,4 @@
-"""The manual's Python examples run, and its links lead somewhere. .ci/packages builds its C++ example.
+"""The manual's Python examples run, and its links and paths lead somewhere. .ci/packages builds its C++ example.
 
 A page's blocks run in order, as one program. `<!-- not run: reason -->` before a block leaves it out.
 """
@@ -15,7 +15,7 @@ import attnkit
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 }
 BLOCK = re.compile(r"^(?P<left_out><!-- not run: \S.*? -->\n+)?```(?P<language>\w*)\n(?P<code>(?s:.*?))^```$", re.M)
 
@@ -60,6 +60,25 @@ def test_links(page):
         target = (ROOT / page).parent / path if path else ROOT / page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target.read_text()), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_paths_exist(page):
+    folders = r"\.ci|benchmarks|cmake|examples|include|integrations/llama_cpp|python|src|tests"
+    paths = re.findall(rf"[` ]((?:{folders})/[\w./-]*)[` ]", PAGES[page])
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_page_is_listed():
+    for page in PAGES.keys() - {"README.md"}:
+        inside = page.startswith("docs/internals/") and not page.endswith("README.md")
+        index, link = ("docs/internals/README.md", Path(page).name) if inside else ("README.md", page)
+        assert f"]({link})" in PAGES[index], page
+
+
+def test_users_can_find_every_name():
+    manual = "".join(text for page, text in PAGES.items() if "internals" not in page)
+    assert [name for name in attnkit.__all__ if not re.search(rf"\b{name}\b", manual)] == []
 
 
 def test_the_reference_lists_every_function():

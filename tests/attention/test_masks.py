@@ -112,7 +112,7 @@ def test_ranges(recipe, backend):
 
 
 def test_a_draft_tree_in_a_windowed_layer(backend):
-    """The recipe of docs/attention.md: each node gives what its own branch would give as a plain sequence."""
+    """The recipe of docs/engines.md: each node gives what its own branch would give as a plain sequence."""
     parents, length, window = [-1, 0, 0, 1, 2, 2], 40, 8
     branches = []
     for node, parent in enumerate(parents):

@@ -144,7 +144,7 @@ def test_the_int8_nz_output_of_mla_preprocess_feeds_it(backend):
     quantised, _, _ = attend("int8_nzcache", INT8, {"ctkv_scale": ctkv_scale, "q_nope_scale": q_nope_scale}, descales)
 
     errors = (quantised.double() - exact.double()).norm(dim=-1) / exact.double().norm(dim=-1)
-    assert errors.max() < 0.03  # the figure in docs/migrating.md
+    assert errors.max() < 0.03  # the figure in docs/ascend.md
 
 
 @pytest.mark.parametrize(

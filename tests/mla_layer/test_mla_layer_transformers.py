@@ -1,6 +1,6 @@
 """An MLA layer from a checkpoint's tensors, against transformers' DeepseekV3Attention.
 
-Run this file as a script to measure the errors that docs/preprocess.md lists.
+Run this file as a script to measure the errors that docs/accuracy.md lists.
 """
 
 import copy

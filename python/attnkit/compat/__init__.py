@@ -1,1 +1,1 @@
-"""Other libraries' calls, with their names, argument order and defaults. docs/migrating.md lists each difference."""
+"""Other libraries' calls, with their names, argument order and defaults. See docs/migrating.md and docs/ascend.md."""

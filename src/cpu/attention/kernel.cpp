@@ -1,4 +1,4 @@
-// One worker's part of an attention call. docs/cpu-kernels.md explains the design.
+// One worker's part of an attention call. docs/internals/cpu-kernels.md explains the design.
 #include "cpu/attention/kernel.h"
 
 #include <new>
