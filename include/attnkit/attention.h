@@ -71,6 +71,12 @@ struct AttentionOptions {
   /// CPU: the plan also holds which keys the mask shows, so that each layer need not look. Set it when you plan and
   /// when you run, with the same mask and ranges.
   bool mask_in_plan = false;
+
+  /// [Q, K], or [Q, G, K] for each KV head: a query sees only keys of the blocks that it lists. Block b is keys
+  /// b * block_size and on. Keys that do not exist or are hidden are skipped, and a block listed twice counts twice.
+  Tensor indices{};
+  Tensor index_lens{};  ///< [Q] or [Q, G]: how many entries of each list count; an axis of size 1 broadcasts
+  int64_t block_size = 1;
 };
 
 /// Attention over paged caches. Key j of request b is slot j % P of page page_table[b, j / P].

@@ -36,6 +36,7 @@ struct KeyStream {
   Tensor q_positions{};  ///< [Q], in tokens, for queries that are not the stream's last
   Tensor key_ranges{};   ///< [Q, 2]: the first and the last row that each query may see
   Tensor mask{};         ///< CPU: [Q, S], added to scores; -inf or false hides a row. A token axis of size 1 broadcasts
+  int64_t block_size = 1;  ///< a logical index b names this many rows, from b * block_size on
 };
 
 struct SparseMlaOptions {

@@ -30,6 +30,9 @@ class AttentionOptions(_CommonOptions, total=False):
     q_positions      [Q]: by default, a request's queries are its last keys' positions
     kv_starts        [B]: keys before this position are hidden
     key_ranges       [Q, 2]: each query's first and last key
+    indices          [Q, K], or [Q, G, K] for each KV head: a query sees only keys of the blocks that it lists
+    index_lens       [Q] or [Q, G]: how many entries of each list count
+    block_size       block b is the keys from b * block_size on; 1 by default
     q_rope           [Q, H, Dr]: the queries' last channels, if they are held apart
     scale            1 / sqrt(Dk) by default
     causal, window   a query at p sees keys p - left to p + right; -1 is unbounded; causal makes right 0
@@ -68,6 +71,9 @@ class AttentionOptions(_CommonOptions, total=False):
     mask_scale: Array | None
     cycle_mask_heads: bool
     quantise_q: bool
+    indices: Array | None
+    index_lens: Array | None
+    block_size: int
 
 
 class SparseMlaOptions(_CommonOptions, total=False):

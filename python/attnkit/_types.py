@@ -141,7 +141,8 @@ class KeyStream:
     which the request's queries are the last unless `q_positions` says otherwise.
 
     A query selects all that `causal`, `window`, `key_ranges` [Q, 2] and `mask` [Q, S] let it see or, with `indices`
-    [Q, K], those of its first `index_lens` entries. Negative, too large and invisible entries are skipped.
+    [Q, K], those of its first `index_lens` entries. Entry b names the `block_size` rows from `b * block_size` on.
+    Rows that do not exist or are not visible are skipped.
     """
 
     cache: Cache | Array
@@ -159,6 +160,7 @@ class KeyStream:
     q_positions: Array | None = None
     key_ranges: Array | None = None
     mask: Array | None = None
+    block_size: int = 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -69,7 +69,8 @@ struct KeySpan {
   int tokens = 0;  // that those positions cover
 };
 
-// What one query selects from a stream. Entries are positions, or places in its index list if the stream has lists.
+// What one query selects from a stream. Entries are positions or, if the stream has lists, they count off the keys of
+// the query's listed blocks.
 struct Selection {
   int position = 0;  // the query's own
   Range visible;
@@ -103,6 +104,14 @@ struct Mask {
     const char* at = row + key * terms.stride[3];
     return terms.dtype == DType::kBool ? (*at ? 0.F : -kInfinity) : load_float(at, terms.dtype);
   }
+
+  // Whether any of some planes shows a key. `row` is of plane 0.
+  ATTNKIT_INLINE bool shows(const char* row, Range among, int key) const {
+    for (int plane = among.begin; plane < among.end; ++plane) {
+      if (term(row + plane * terms.stride[2], key) != -kInfinity) return true;
+    }
+    return false;
+  }
 };
 
 struct Stream {
@@ -124,9 +133,18 @@ struct Stream {
   View ranges;     // [request, token, first or last]
   Mask mask;
 
-  View indices;     // [request, token, entry]
-  View index_lens;  // [request, token]
-  int topk = 0;
+  View indices;        // [request, token, place, kv_head]
+  View index_lens;     // [request, token, kv_head]
+  int topk = 0;        // places in a list
+  int block_size = 1;  // index b names this many positions, from b * block_size on
+
+  // The most keys that a list names. It is at most kMaxLength.
+  ATTNKIT_INLINE int listed_keys() const { return topk * block_size; }
+
+  // Whether KV heads may differ in which rows they select, the mask aside.
+  ATTNKIT_INLINE bool selects_by_head() const {
+    return (table.stride[1] | lens.stride[1] | indices.stride[3] | index_lens.stride[2]) != 0;
+  }
 
   // Whether a row that none of some queries sees may lie between rows that they do, other than by an index list.
   ATTNKIT_INLINE bool has_holes() const { return !indices && (mask || ranges || (positions && left >= 0)); }
@@ -162,7 +180,26 @@ struct Stream {
     }
     const Range visible{min_of(begin, end), end};
     if (!indices) return {position, visible, visible};
-    return {position, visible, {0, index_lens ? index_lens.clamped(0, topk, span.request, token) : topk}};
+    const int places = index_lens ? index_lens.clamped(0, topk, span.request, token, span.kv_head) : topk;
+    return {position, visible, {0, places * block_size}};
+  }
+
+  // The element at a place in a token's list.
+  ATTNKIT_INLINE int64_t listed(const KeySpan& span, int token, int place) const {
+    return indices.integer(span.request, token, place, span.kv_head);
+  }
+
+  // The first position of a block, which is out of every range if the index is.
+  ATTNKIT_INLINE int64_t block_start(int64_t index) const {
+    return clamp_to<int64_t>(index, -1, kMaxLength) * block_size;
+  }
+
+  // The positions of a block that a query sees.
+  ATTNKIT_INLINE Range block_keys(int64_t index, Range visible) const {
+    const auto within = [&](int64_t key) {
+      return static_cast<int>(clamp_to<int64_t>(key, visible.begin, visible.end));
+    };
+    return {within(block_start(index)), within(block_start(index) + block_size)};
   }
 
   // Where a position below span.length lives. No slot if its table entry is not a page of the cache.
@@ -176,7 +213,7 @@ struct Stream {
     return {static_cast<int>(page), position - entry * keys.page_size};
   }
 
-  // The slot that an element of an index list names, or no slot if it is to be skipped.
+  // The slot that an element of a list of single keys names, or no slot if it is to be skipped.
   ATTNKIT_INLINE Slot follow(const KeySpan& span, Range visible, int64_t index) const {
     if (addressing == Addressing::kPhysical) return keys.slot(index);
     return visible.contains(index) ? locate(span, static_cast<int>(index)) : Slot{};

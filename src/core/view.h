@@ -56,13 +56,13 @@ struct View {
   }
 
   // An int32 or int64 element.
-  ATTNKIT_INLINE int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0) const {
-    return dtype == DType::kInt64 ? *at<int64_t>(i, j, k) : *at<int32_t>(i, j, k);
+  ATTNKIT_INLINE int64_t integer(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+    return dtype == DType::kInt64 ? *at<int64_t>(i, j, k, l) : *at<int32_t>(i, j, k, l);
   }
 
   // The same, forced into a range: values in device memory are never trusted.
-  ATTNKIT_INLINE int clamped(int low, int high, int64_t i, int64_t j = 0) const {
-    return static_cast<int>(clamp_to<int64_t>(integer(i, j), low, high));
+  ATTNKIT_INLINE int clamped(int low, int high, int64_t i, int64_t j = 0, int64_t k = 0) const {
+    return static_cast<int>(clamp_to<int64_t>(integer(i, j, k), low, high));
   }
 
   ATTNKIT_INLINE float real(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {

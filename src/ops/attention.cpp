@@ -63,10 +63,13 @@ class Lowering {
     own_stream_ = {.page_table = page_table,
                    .kv_lens = lengths.kv_lens,
                    .cu_seqlens_kv = lengths.cu_seqlens_kv,
+                   .indices = options_.indices,
+                   .index_lens = options_.index_lens,
                    .causal = options_.causal,
                    .window = options_.window,
                    .q_positions = options_.q_positions,
-                   .key_ranges = options_.key_ranges};
+                   .key_ranges = options_.key_ranges,
+                   .block_size = options_.block_size};
     add_keys(cache, call_.gathered(own_stream_));
     const Argument starts = call_[options_.kv_starts];
     problem_.streams[0].starts = starts.integers().shape({requests()}, "[requests]").view();

@@ -81,9 +81,33 @@ void lower_indices(const Call& call, const KeyStream& given, const TokenAxes& ax
   const Argument lens = call[given.index_lens];
   if (!indices && lens) lens.fail("needs ", indices);
   if (!indices && given.index_mode == IndexMode::kPhysical) call.fail(given.index_mode, "needs ", indices);
-  stream.indices = axes.view(indices.integers().shape(axes.shape() + Shape{kAny}, "[tokens, top_k]"));
+  const int table_heads = per_head_tables(call, given.page_table);
+  const Shape by_head = axes.shape() + Shape{table_heads != 0 ? table_heads : stream.keys.heads};
+  const bool has_heads = given.indices.rank > by_head.rank();
+  if (has_heads) {
+    indices.shape(axes.shape() + Shape{kAny, kAny}, "[tokens, kv_heads, top_k]")
+        .broadcasts_to(by_head + Shape{kAny}, "[tokens, kv_heads, top_k]");
+  } else {
+    indices.shape(axes.shape() + Shape{kAny}, "[tokens, top_k]");
+  }
+  stream.indices = axes.view(indices.integers());
+  if (has_heads) std::swap(stream.indices.stride[2], stream.indices.stride[3]);
   stream.topk = indices.count(-1, 0, kMaxLength, "entries per list");
-  stream.index_lens = axes.view(lens.integers().broadcasts_to(axes.shape(), "[tokens]"));
+  const bool lens_have_heads = has_heads && given.index_lens.rank == by_head.rank();
+  stream.index_lens = axes.view(lens.integers().broadcasts_to(lens_have_heads ? by_head : axes.shape(),
+                                                              lens_have_heads ? "[tokens, kv_heads]" : "[tokens]"));
+}
+
+void lower_blocks(const Call& call, const KeyStream& given, Stream& stream) {
+  const int64_t& size = given.block_size;
+  if (size == 1) return;
+  if (size < 1) call.fail(size, "is ", size, ", expected at least 1");
+  if (!given.indices) call.fail(size, "needs ", call[given.indices]);
+  if (stream.addressing == Addressing::kPhysical) call.fail(size, "cannot apply to physical indices");
+  stream.block_size = static_cast<int>(min_of<int64_t>(size, max_of(stream.capacity, 1)));
+  if (const int64_t keys = int64_t{stream.topk} * stream.block_size; keys > kMaxLength) {
+    call.fail(given.indices, "lists ", keys, " keys for each query, but the limit is ", kMaxLength);
+  }
 }
 
 void check_offsets(const Argument& given, const View& offsets, int requests, int rows) {
@@ -142,10 +166,8 @@ void check_mask_reach(const Argument& given, const Stream& stream, const KeySpan
 
 // `row` is of the mask's first plane.
 bool hides_from_all_heads(const Mask& mask, const char* row, Range keys) {
-  for (int plane = 0; plane < mask.planes; ++plane, row += mask.terms.stride[2]) {
-    for (int key = keys.begin; key < keys.end; ++key) {
-      if (mask.term(row, key) != -kInfinity) return false;
-    }
+  for (int key = keys.begin; key < keys.end; ++key) {
+    if (mask.shows(row, {0, mask.planes}, key)) return false;
   }
   return true;
 }
@@ -170,10 +192,10 @@ void check_pages(const Argument& given, const Stream& stream, const KeySpan& spa
                  stream.keys.pages, " pages");
     };
     if (stream.indices) {
-      for (int entry = 0; entry < entries.end; ++entry) {
-        const int64_t index = stream.indices.integer(span.request, queries.first + i, entry);
-        const auto key = static_cast<int>(index);
-        if (visible.contains(index)) check(key / page_size, {key, key + 1});
+      for (int place = 0, places = entries.end / stream.block_size; place < places; ++place) {
+        const Range keys = stream.block_keys(stream.listed(span, queries.first + i, place), visible);
+        if (keys.size() == 0) continue;
+        for (int column = keys.begin / page_size; int64_t{column} * page_size < keys.end; ++column) check(column, keys);
       }
       continue;
     }
@@ -247,6 +269,7 @@ Stream lower_stream(const Call& call, const Cache& cache, const KeyStream& given
   lower_addressing(call, cache, given, axes, lowered);
   lower_window(call, given, axes, lowered);
   lower_indices(call, given, axes, lowered);
+  lower_blocks(call, given, lowered);
   return lowered;
 }
 
@@ -275,7 +298,7 @@ Stream check_stream_values(Call& call, const KeyStream& given, const Argument& m
   if (!stream.table && !stream.lens && !stream.residual && !stream.positions && !stream.mask && stream.ratio == 1)
     return stream;
   const bool reads_pages = stream.table && call.context().stage == Stage::kRun;
-  const int distinct_heads = stream.table.stride[1] != 0 || stream.lens.stride[1] != 0 ? kv_heads : 1;
+  const int distinct_heads = stream.selects_by_head() ? kv_heads : 1;
   for (int request = 0; request < host_tokens.requests; ++request) {
     check_positions(call[given.q_positions], stream.positions, request, host_tokens.span(request));
     for (int kv_head = 0; kv_head < distinct_heads; ++kv_head) {

@@ -56,7 +56,8 @@ Fields fields_of(const KeyStream& stream) {
            {"residual", &stream.residual},
            {"q_positions", &stream.q_positions},
            {"key_ranges", &stream.key_ranges},
-           {"mask", &stream.mask}}};
+           {"mask", &stream.mask},
+           {"block_size", &stream.block_size}}};
 }
 
 Fields fields_of(const KeyLengths& lengths) {
@@ -81,7 +82,10 @@ Fields fields_of(const AttentionOptions& options) {
                  {"mask_scale", &options.mask_scale},
                  {"cycle_mask_heads", &options.cycle_mask_heads},
                  {"quantise_q", &options.quantise_q},
-                 {"mask_in_plan", &options.mask_in_plan}});
+                 {"mask_in_plan", &options.mask_in_plan},
+                 {"indices", &options.indices},
+                 {"index_lens", &options.index_lens},
+                 {"block_size", &options.block_size}});
   return fields;
 }
 

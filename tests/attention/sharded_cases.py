@@ -97,6 +97,13 @@ PAGED = {
     "nz-int8": {"cache": {"dtype": INT8, "scale": "token", "layout": Layout.NZ}, "causal": True},
     "bnsd": {"cache": {"layout": Layout.BNSD}, "causal": True, "page_size": 5},
     "int8-q": {"int8_q": "token", "cache": {"dtype": INT8, "scale": "head"}, "window": (30, 0)},
+    "blocks": {"indices": uniform(-2, 30, "tokens", 9, dtype=torch.int32), "block_size": 6, "causal": True},
+    "blocks-by-head": {
+        "indices": uniform(-2, 5, "tokens", 2, 3, dtype=torch.int64),
+        "index_lens": uniform(0, 4, "tokens", 2, dtype=torch.int32),
+        "block_size": 40,
+        "mask": uniform(-2, 2, "tokens", "keys"),
+    },
 }
 
 

@@ -224,10 +224,8 @@ class Builder {
     draw_window(trial_, batch_, most_keys_, stream);
     if (trial_.one_in(4)) stream.mask = draw_mask(trial_, batch_.token_axes + most_keys_);
     if (trial_.one_in(3)) return;
-    const int topk = trial_.size(0, most_keys_), reach = trial_.size(1, most_keys_ + 2);
-    stream.indices = trial_.integers(batch_.token_axes + topk, [&] { return trial_.noise(-2, reach); });
-    if (trial_.one_in(3)) stream.index_lens = trial_.integers(batch_.token_axes, [&] { return trial_.noise(0, topk); });
-    if (stream.mask || stream.key_ranges) return;
+    draw_lists(trial_, batch_, most_keys_, kv_heads_, stream);
+    if (stream.mask || stream.key_ranges || stream.block_size != 1) return;
     stream.index_mode = trial_.pick({IndexMode::kLogical, IndexMode::kPhysical});
   }
 
@@ -239,6 +237,10 @@ class Builder {
     options.window = stream.window;
     options.q_positions = stream.q_positions;
     options.key_ranges = stream.key_ranges;
+    if (trial_.one_in(4)) draw_lists(trial_, batch_, most_keys_, kv_heads_, stream);
+    options.indices = stream.indices;
+    options.index_lens = stream.index_lens;
+    options.block_size = stream.block_size;
     options.quantise_q = trial_.spoils() || (!int8_q_ && width_ % 32 == 0 && trial_.one_in(4));
 
     const Index requests{batch_.requests()}, heads{heads_};

@@ -104,6 +104,16 @@ void draw_window(Draw& draw, const Batch& batch, int most_keys, KeyStream& strea
     stream.key_ranges = draw.integers(batch.token_axes + 2, [&] { return draw.noise(-2, most_keys); });
 }
 
+void draw_lists(Draw& draw, const Batch& batch, int most_keys, int kv_heads, KeyStream& stream) {
+  const int block = draw.pick({1, 1, 4, 3, 50}), blocks = most_keys / block + 1;
+  const int topk = draw.size(0, blocks), reach = draw.size(1, blocks + 1);
+  const Index lists = draw.one_in(3) ? batch.token_axes + kv_heads : batch.token_axes;
+  stream.block_size = draw.number(block);
+  stream.indices = draw.integers(lists + topk, [&] { return draw.noise(-2, reach); });
+  if (draw.one_in(3))
+    stream.index_lens = draw.integers(draw.flag() ? lists : batch.token_axes, [&] { return draw.noise(0, topk); });
+}
+
 Tensor draw_mask(Draw& draw, const Index& shape) {
   const DType type = draw.flag() ? DType::kBool : draw.float_type();
   const int run = draw.pick({1, 7, 100});
@@ -166,6 +176,22 @@ int64_t StreamModel::slot(int64_t request, int64_t kv_head, int64_t position) co
   return page * size + position % size;
 }
 
+std::vector<int64_t> StreamModel::candidates(const Token& token, int64_t kv_head, int64_t count) const {
+  const Tensor &indices = stream_.indices, &lens = stream_.index_lens;
+  std::vector<int64_t> all(indices ? 0 : count);
+  std::iota(all.begin(), all.end(), 0);
+  const int rank = token.at.rank();
+  int64_t places = indices ? indices.size(-1) : 0;
+  if (lens) places = std::min(places, broadcast_at(lens, (token.at + kv_head).slice(0, lens.rank)).integer());
+  for (int64_t place = 0; place < places; ++place) {
+    const Index list = indices.rank > rank + 1 ? token.at + kv_head : token.at;
+    const Wide first = Wide{broadcast_at(indices, list + place).integer()} * stream_.block_size;
+    for (Wide j = first; j >= 0 && j < count && j < first + stream_.block_size; ++j)
+      all.push_back(static_cast<int64_t>(j));
+  }
+  return all;
+}
+
 std::vector<StreamModel::Key> StreamModel::select(const Token& token, int64_t kv_head,
                                                   const std::function<bool(int64_t)>& hidden) const {
   const bool physical = stream_.index_mode == IndexMode::kPhysical;
@@ -178,12 +204,8 @@ std::vector<StreamModel::Key> StreamModel::select(const Token& token, int64_t kv
   }
   const int64_t left = stream_.window.left, right = stream_.causal ? 0 : stream_.window.right;
 
-  int64_t entries = stream_.indices ? stream_.indices.size(-1) : count;
-  if (stream_.index_lens) entries = std::min(entries, broadcast_at(stream_.index_lens, token.at).integer());
   std::vector<Key> keys;
-  for (int64_t entry = 0; entry < entries; ++entry) {
-    const int64_t j = stream_.indices ? at(stream_.indices, token.at + entry).integer() : entry;
-    if (j < 0 || j >= count) continue;
+  for (const int64_t j : candidates(token, kv_head, count)) {
     if (physical) {
       keys.push_back({j, j});
     } else if (first <= j && j <= last && (left < 0 || p - j <= left) &&

@@ -31,6 +31,7 @@ std::vector<int64_t> draw_lengths(Draw& draw, int requests, int most);
 // With `table_heads`, each has its own pages, and perhaps fewer rows.
 Paging draw_paging(Draw& draw, Addressing addressing, const std::vector<int64_t>& lengths, int table_heads = 0);
 void draw_window(Draw& draw, const Batch& batch, int most_keys, KeyStream& stream);
+void draw_lists(Draw& draw, const Batch& batch, int most_keys, int kv_heads, KeyStream& stream);
 // Often with runs of hidden keys.
 Tensor draw_mask(Draw& draw, const Index& shape);
 void draw_ratio(Draw& draw, const Batch& batch, KeyStream& stream);
@@ -71,6 +72,9 @@ class StreamModel {
                           const std::function<bool(int64_t)>& hidden = {}) const;
 
  private:
+  // The rows below `count` that a token lists, or all of them.
+  std::vector<int64_t> candidates(const Token& token, int64_t kv_head, int64_t count) const;
+
   KeyStream stream_;
   Tensor starts_;
   CacheModel cache_;

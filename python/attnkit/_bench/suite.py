@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._types import Layout
-from . import attention, caches, cliffs, index, preprocess, selection, sparse_attention, sparse_inputs
+from . import attention, block_lists, caches, cliffs, index, preprocess, selection, sparse_attention, sparse_inputs
 from .case import Case
 from .pages import STORAGE
 
@@ -15,6 +15,7 @@ FAMILIES: tuple[Any, ...] = (
     attention,
     selection,
     sparse_attention,
+    block_lists,
     caches,
     index,
     sparse_inputs,
@@ -28,7 +29,7 @@ _WORDS = {
     "layout": tuple(layout.name.lower() for layout in Layout),
     "weights": ("float", "int8", "fp8"),
 }
-_MAY_BE_ZERO = ("page_size", "value_width", "window", "top_k", "q_rank", "rotary", "pairs")
+_MAY_BE_ZERO = ("page_size", "value_width", "window", "top_k", "shared", "q_rank", "rotary", "pairs")
 
 
 class UsageError(Exception):

@@ -31,11 +31,11 @@ _Localise = Callable[[dict[str, Any], Tokens], tuple[dict[str, Any], dict[str, t
 
 def _localise_pages(arguments: dict[str, Any], tokens: Tokens) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     check_table("page_table", arguments["page_table"])
-    selection = {name: arguments[name] for name in SELECTION if name in arguments}
+    selection = {name: arguments[name] for name in (*SELECTION, "mask") if name in arguments}
     cache = arguments.get("cache", arguments.get("k_cache"))
     stream = KeyStream(cache, arguments["page_table"], arguments["kv_lens"], **selection)
-    shard = Shard(stream, tokens, arguments.get("kv_starts"))
-    return shard.local_paged_call(arguments), {"page_table": shard.range_tally()}
+    local, tally = Shard(stream, tokens, arguments.get("kv_starts")).local_paged_call(arguments)
+    return local, {"page_table": tally}
 
 
 def _localise_streams(arguments: dict[str, Any], tokens: Tokens) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:

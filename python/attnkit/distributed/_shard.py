@@ -12,7 +12,7 @@ import torch
 from .._types import Cache, IndexMode, KeyStream, Layout, MaskRows
 from ..compat._translate import owners
 
-SELECTION = ("causal", "window", "q_positions", "key_ranges")
+SELECTION = ("causal", "window", "q_positions", "key_ranges", "indices", "index_lens", "block_size")
 _UNBOUNDED = 2**30  # beyond every position
 
 
@@ -98,25 +98,36 @@ class Shard:
         stream, local = self.stream, KeyStream(self.stream.cache, self.table, self.lens)
         if stream.mask is not None:
             local = replace(local, mask=self.local_mask(stream.mask, MaskRows.TOKEN).squeeze(-2))
-        if stream.indices is not None:
-            indices, entries = stream.indices.long(), torch.arange(stream.indices.shape[-1], device=self.end.device)
-            listed = (indices >= self.begin[..., None]) & (indices < self.end[..., None])
-            if stream.index_lens is not None:
-                listed &= entries < stream.index_lens[..., None]
-            request, indices = self.tokens.request[..., None], indices * listed
-            here = listed & self.held[request, indices // self.page_size]
-            # With this rank's entries first, a kernel does only this rank's share of the work.
-            lists = self.count(request, indices).where(here, -1).sort(descending=True).values
-            ranges = None if stream.mask is None else self.local_ranges()  # a mask need reach no further
-            tally = torch.stack([here, listed]).sum(-1)
-            return replace(local, indices=lists, index_lens=here.sum(-1), key_ranges=ranges), tally
-        return replace(local, **self._selection()), self.range_tally()
+        selection, tally = self._selection()
+        return replace(local, **selection), tally
 
-    def _selection(self) -> dict[str, Any]:
+    def _selection(self) -> tuple[dict[str, Any], torch.Tensor]:
         """Every CUDA kernel takes a causal end, so ranges are used only where it does not say it all."""
+        if self.stream.indices is not None:
+            return self._lists()
         if self.has_begins:
-            return {"key_ranges": self.local_ranges()}
-        return {"causal": True, "q_positions": self.local_end - 1}
+            return {"key_ranges": self.local_ranges()}, self.range_tally()
+        return {"causal": True, "q_positions": self.local_end - 1}, self.range_tally()
+
+    def _lists(self) -> tuple[dict[str, Any], torch.Tensor]:
+        """Of single keys, since a block may straddle ranks. In between, each tensor has an axis of KV heads."""
+        stream, lens, tokens = self.stream, self.stream.index_lens, self.end.ndim
+        blocks: Any = stream.indices
+        blocks = (blocks if blocks.ndim > tokens + 1 else blocks.unsqueeze(-2)).long().clamp(-1, _UNBOUNDED)
+        if lens is not None:
+            lens = lens if lens.ndim > tokens else lens[..., None]
+            blocks = blocks.where(torch.arange(blocks.shape[-1], device=blocks.device) < lens[..., None], -1)
+        size = min(stream.block_size, max(self.capacity, 1))
+        keys = (blocks[..., None] * size + torch.arange(size, device=blocks.device)).flatten(-2)
+        listed = (keys >= self.begin[..., None, None]) & (keys < self.end[..., None, None])
+        request, keys = self.tokens.request[..., None, None], keys * listed
+        here = listed & self.held[request, keys // self.page_size]
+        # With this rank's entries first, a kernel does only this rank's share of the work.
+        lists = self.count(request, keys).where(here, -1).sort(descending=True).values
+        selection = {"indices": lists.squeeze(-2), "index_lens": here.sum(-1).squeeze(-1)}
+        if stream.mask is not None:
+            selection["key_ranges"] = self.local_ranges()  # a mask need reach no further
+        return selection, torch.stack([here, listed]).sum((-2, -1))
 
     def local_mask(self, mask: torch.Tensor, rows: MaskRows) -> torch.Tensor:
         """The mask with a row for each token, and a column for each local position."""
@@ -130,12 +141,13 @@ class Shard:
         columns = self.true_positions(local).clamp(max=width - 1).unsqueeze(-2)
         return mask.expand(*tokens, heads, width).gather(-1, columns.expand(*tokens, heads, len(local)))
 
-    def local_paged_call(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments of `paged_attention` or `mla_attention`, for this rank's pages."""
+    def local_paged_call(self, arguments: dict[str, Any]) -> tuple[dict[str, Any], torch.Tensor]:
+        """The arguments of `paged_attention` or `mla_attention` for this rank's pages, and the tally of their rows."""
         local = {name: value for name, value in arguments.items() if name not in (*SELECTION, "kv_starts")}
         if "mask" in local:
             local["mask"] = self.local_mask(local["mask"], local.pop("mask_rows", MaskRows.TOKEN))
-        return local | self._selection() | {"page_table": self.table, "kv_lens": self.lens}
+        selection, tally = self._selection()
+        return local | selection | {"page_table": self.table, "kv_lens": self.lens}, tally
 
 
 def names_slots(stream: KeyStream) -> bool:

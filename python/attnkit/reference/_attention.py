@@ -12,7 +12,8 @@ from ._softmax import Problem, log_sum_exp, normalised
 
 
 def _stream(cache: Cache | Array, page_table: Array | None, kv_lens: Array | None, options: Any) -> list[KeyStream]:
-    names = ("cu_seqlens_kv", "causal", "window", "q_positions", "key_ranges", "mask")
+    names: tuple[str, ...] = ("cu_seqlens_kv", "causal", "window", "q_positions", "key_ranges", "mask")
+    names += ("indices", "index_lens", "block_size")
     selection = {name: options[name] for name in names if options.get(name) is not None}
     return [KeyStream(cache, page_table, kv_lens, **selection)]
 

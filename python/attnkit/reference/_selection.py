@@ -24,6 +24,13 @@ def request_tokens(shape: tuple[int, ...], cu_seqlens_q: Array | None, q_lens: A
     return [first + np.arange(length) for first, length in zip(offsets, lengths, strict=False)]
 
 
+def _positions_of(blocks: Integers, size: int, length: int) -> Integers:
+    """Those below `length` of each block in turn."""
+    size = min(size, length)
+    positions = (blocks[(blocks >= 0) & (blocks < length), None] * size + np.arange(size)).ravel()
+    return np.asarray(positions[positions < length])
+
+
 @dataclass
 class Selection:
     """What some queries of one request select from a stream."""
@@ -59,7 +66,7 @@ class Stream:
     def select(self, request: int, kv_head: int, tokens: Integers, from_end: Integers) -> Selection:
         """`from_end` is -1 for the request's last query. A stream with index lists takes one query at a time."""
         given, at = self.given, np.unravel_index(tokens, self.token_shape)
-        listed = None if self.indices is None else self._index_list(self.indices, at)
+        listed = None if self.indices is None else self._index_list(self.indices, at, kv_head)
         if given.index_mode is IndexMode.PHYSICAL and listed is not None:
             slots = listed[(listed >= 0) & (listed < self.keys.pages * self.keys.page_size)]
             return Selection(from_end, slots, slots, np.ones((1, len(slots)), bool), np.zeros((1, 1, len(slots))))
@@ -67,7 +74,7 @@ class Stream:
         length = self._length(request, kv_head)
         covered = length * given.ratio + (0 if self.residual is None else self.residual[request])
         p = (covered + from_end if self.positions is None else self.positions[at])[:, None]
-        j = np.arange(length) if listed is None else listed[(listed >= 0) & (listed < length)]
+        j = np.arange(length) if listed is None else _positions_of(listed, given.block_size, length)
         left, right = given.window[0], 0 if given.causal else given.window[1]
         visible = np.tile(j >= (0 if self.starts is None else self.starts[request]), (len(p), 1))
         if left >= 0:
@@ -101,11 +108,13 @@ class Stream:
         hidden = terms == -np.inf
         return np.where(hidden, -np.inf, np.where(hidden, 0, terms) * to_numpy(scale).astype(np.float64)[heads, None])
 
-    def _index_list(self, indices: Integers, token: tuple[Any, ...]) -> Integers:
-        entries: Integers = indices[token][0]
-        if self.index_lens is None:
+    def _index_list(self, indices: Integers, token: tuple[Any, ...], kv_head: int) -> Integers:
+        lists = np.atleast_2d(indices[token][0])
+        entries: Integers = lists[kv_head % len(lists)]
+        if (lens := self.index_lens) is None:
             return entries
-        return entries[: max(np.broadcast_to(self.index_lens, self.token_shape)[token][0], 0)]
+        by_head = lens if lens.ndim > len(self.token_shape) else lens[..., None]
+        return entries[: max(np.broadcast_to(by_head, (*self.token_shape, self.kv_heads))[token][0, kv_head], 0)]
 
     def _length(self, request: int, kv_head: int) -> int:
         if self.lengths is not None:

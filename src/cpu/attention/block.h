@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention/blocked.h"
+#include "cpu/attention/listed_keys.h"
 #include "cpu/attention/seen_keys.h"
 #include "cpu/attention/streamed.h"
 
@@ -11,7 +12,12 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 // one vector. What the softmax needs of a row is kept by column.
 constexpr int kMaxColumns = kBlockRows / streamed::kRows * kLanes;
 
-static_assert(kBlockRows <= SeenKeys::kMostTokens);
+static_assert(kBlockRows <= SeenKeys::kMostTokens && kBlockRows <= ListedKeys::kMostTokens);
+
+// Whether a stream's lists need ListedKeys. Others name single keys, which a tile takes by itself.
+ATTNKIT_INLINE bool has_general_lists(const Stream& stream) {
+  return stream.indices && (stream.block_size > 1 || stream.mask);
+}
 
 struct BlockRows {
   bool is_streamed;
@@ -26,10 +32,11 @@ struct BlockRows {
   bool is_padding[kBlockRows];
 
   KeySpan spans[2];
-  Range entries[2];  // all that any row selects
-  Range common[2];   // what every row selects
-  Range visible[2];  // for index lists, where the block is one token
-  SeenKeys seen[2];  // if the stream has holes; entries are then the ranks of these
+  Range entries[2];      // all that any row selects
+  Range common[2];       // what every row selects
+  Range visible[2];      // for lists of single keys, where the block is one token
+  SeenKeys seen[2];      // if the stream has holes; entries are then the ranks of these
+  ListedKeys listed[2];  // likewise, if it has_general_lists
 
   alignas(kCacheLine) float scales[kMaxColumns];
   alignas(kCacheLine) float integer_scales[kMaxColumns];  // with the scale of an int8 query
@@ -37,6 +44,7 @@ struct BlockRows {
   alignas(kCacheLine) int positions[kMaxColumns];
   alignas(kCacheLine) int begins[2][kMaxColumns];
   alignas(kCacheLine) int ends[2][kMaxColumns];
+  alignas(kCacheLine) int tokens[kMaxColumns];  // from the block's first
 
   ATTNKIT_INLINE int padded_rows() const { return slices * stride; }
   ATTNKIT_INLINE int keys_per_vector() const { return is_streamed ? streamed::kKeysPerVector : 1; }
@@ -76,11 +84,15 @@ struct BlockRows {
         set_columns(problem, index, selections);
       }
     }
+    const Range which{static_cast<int>(block.first_row / group), token + 1};
     for (int i = 0; i < problem.stream_count; ++i) {
-      if (!problem.streams[i].has_holes()) continue;
-      const Range tokens{static_cast<int>(block.first_row / group), token + 1};
-      seen[i].set(problem.streams[i], schedule.summary(i), block.request, block.tokens, tokens, block.kv_heads);
-      entries[i] = {0, seen[i].count()};
+      if (problem.streams[i].has_holes()) {
+        seen[i].set(problem.streams[i], schedule.summary(i), block.request, block.tokens, which, block.kv_heads);
+        entries[i] = {0, seen[i].count()};
+      } else if (has_general_lists(problem.streams[i])) {
+        listed[i].set(problem, i, block.request, block.tokens, which, block.kv_heads.begin);
+        entries[i] = {0, listed[i].count()};
+      }
     }
   }
 
@@ -127,6 +139,7 @@ struct BlockRows {
       integer_scales[column] = scale * q_scale;
       slopes[column] = slope;
       positions[column] = selections[0].position;
+      tokens[column] = row.token - rows[0].token;
       for (int i = 0; i < 2; ++i) {
         begins[i][column] = selections[i].entries.begin;
         ends[i][column] = selections[i].entries.end;

@@ -77,7 +77,11 @@ class Worker {
     const KeySpan& span = block_.spans[tile.stream];
     tile.cut = false;
     tile.masked = static_cast<bool>(stream.mask);
-    if (stream.indices) {
+    if (has_general_lists(stream)) {
+      const auto taken = block_.listed[tile.stream].take(entries, tile.positions, {tile.owners[0], tile.owners[1]});
+      tile.cut = !taken.by_all;
+      tile.take_positions(stream, span, taken.count);
+    } else if (stream.indices) {
       tile.take_indices(stream, span, block_.visible[tile.stream], block_.rows[0].token, entries);
     } else if (stream.has_holes()) {
       tile.cut = !block_.seen[tile.stream].take(entries, tile.positions);

@@ -6,7 +6,7 @@
 namespace attnkit::cpu {
 
 // What a worker needs beside its partial results, on any kernel set.
-constexpr size_t kAttentionScratchBytes = 488 << 10;
+constexpr size_t kAttentionScratchBytes = 640 << 10;
 
 // Runs tasks until the schedule has none left.
 template <KernelSet>

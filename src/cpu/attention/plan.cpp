@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/attention/listed_keys.h"
 #include "cpu/attention/schedule.h"
 #include "cpu/attention/seen_keys.h"
 
@@ -38,7 +39,7 @@ Hash hash_shapes(const AttentionProblem& problem) {
   hash.add(problem.queries.requests, problem.heads, problem.kv_heads, problem.key_width);
   for (int i = 0; i < problem.stream_count; ++i) {
     const Stream& stream = problem.streams[i];
-    stream.indices ? hash.add(stream.topk) : hash.add(stream.left, stream.right, stream.ratio);
+    stream.indices ? hash.add(stream.listed_keys()) : hash.add(stream.left, stream.right, stream.ratio);
     if (problem.mask_in_plan)
       hash.add(static_cast<int>(MaskSummary(problem, i).size()), stream.mask.planes, stream.mask.plane_heads);
   }
@@ -72,7 +73,7 @@ int typical_keys(const AttentionProblem& problem, int request) {
   int keys = 0;
   for (int i = 0; tokens.used > 0 && i < problem.stream_count; ++i) {
     const Stream& stream = problem.streams[i];
-    int most = stream.topk;
+    int most = stream.listed_keys();
     for (int head = 0; !stream.indices && head < distinct_heads(problem, stream); ++head) {
       most = max_of(most, stream.select(stream.span(request, head), tokens, tokens.used / 2).entries.size());
     }
@@ -81,12 +82,32 @@ int typical_keys(const AttentionProblem& problem, int request) {
   return keys;
 }
 
-// Judges by the tokens of a block in the middle of the request.
+// The tokens of a block in the middle of the request, by which the whole is judged.
+Range sample_of(const AttentionProblem& problem, const TokenSpan& tokens) {
+  const int count = tokens_may_share(problem) ? clamp_to(kBlockRows / problem.group(), 1, tokens.used) : 1;
+  return {(tokens.used - count) / 2, (tokens.used + count) / 2};
+}
+
+// From the keys that some tokens select together, and the sum of those that each does.
+PlanEntry share_or_part(const AttentionProblem& problem, int request, int tokens, int64_t together, int64_t apart) {
+  const auto cost = [&](int count) { return padded_rows(count * problem.group()) + kRowsWorthOfReading; };
+  // Blocks of few rows compute less efficiently, hence the margin.
+  const bool tokens_apart = tokens > 1 && 5 * apart * cost(1) < 4 * together * cost(tokens);
+  return {request, static_cast<int32_t>(tokens_apart ? apart / tokens : together), tokens_apart};
+}
+
+PlanEntry weigh_lists(const AttentionProblem& problem, int request) {
+  const TokenSpan tokens = problem.queries.span(request);
+  const Range sample = sample_of(problem, tokens);
+  ListedKeys keys;
+  keys.set(problem, 0, request, tokens, sample, 0);
+  return share_or_part(problem, request, sample.size(), keys.count(), keys.count_apart());
+}
+
 PlanEntry weigh_around_holes(const AttentionProblem& problem, const Summaries& summaries, int request) {
   const TokenSpan tokens = problem.queries.span(request);
-  const int group = problem.group();
-  const int count = problem.tokens_share_keys() ? clamp_to(kBlockRows / group, 1, tokens.used) : 1;
-  const Range sample{(tokens.used - count) / 2, (tokens.used + count) / 2};
+  const Range sample = sample_of(problem, tokens);
+  const int count = sample.size();
   int64_t together = 0;
   int64_t apart = 0;
   bool heads_apart = false;
@@ -98,7 +119,7 @@ PlanEntry weigh_around_holes(const AttentionProblem& problem, const Summaries& s
       keys.set(stream, summaries.streams[s], request, tokens, which, {kv_head, kv_head + 1});
       return keys.count();
     };
-    together += stream.indices ? stream.topk : seen(first, sample, 0);
+    together += stream.indices ? stream.listed_keys() : seen(first, sample, 0);
     for (int i = sample.begin; count > 1 && i < sample.end; ++i) apart += seen(other, {i, i + 1}, 0);
     // Only a few tokens leave room in a block for a second head.
     const bool planes = summaries.streams[s].has_planes();
@@ -110,10 +131,9 @@ PlanEntry weigh_around_holes(const AttentionProblem& problem, const Summaries& s
       }
     }
   }
-  // Blocks of few rows compute less efficiently, hence the margin.
-  const bool tokens_apart = count > 1 && 5 * apart * (padded_rows(group) + kRowsWorthOfReading) <
-                                             4 * together * (padded_rows(count * group) + kRowsWorthOfReading);
-  return {request, static_cast<int32_t>(tokens_apart ? apart / count : together), tokens_apart, heads_apart};
+  PlanEntry entry = share_or_part(problem, request, count, together, apart);
+  entry.heads_apart = heads_apart;
+  return entry;
 }
 
 int32_t checksum(const Summaries& summaries) {
@@ -143,9 +163,14 @@ int64_t plan_size(const AttentionProblem& problem) {
 void order_requests(const AttentionProblem& problem, const Summaries* summaries, PlanEntry* entries) {
   const int requests = problem.queries.requests;
   for (int request = 0; request < requests; ++request) {
-    const bool holes = summaries && problem.has_holes() && problem.queries.span(request).used > 0;
-    entries[request] =
-        holes ? weigh_around_holes(problem, *summaries, request) : PlanEntry{request, typical_keys(problem, request)};
+    const bool looks = summaries && problem.queries.span(request).used > 0;
+    if (looks && problem.has_holes()) {
+      entries[request] = weigh_around_holes(problem, *summaries, request);
+    } else if (looks && ListedKeys::can_join(problem, kBlockRows)) {
+      entries[request] = weigh_lists(problem, request);
+    } else {
+      entries[request] = {request, typical_keys(problem, request)};
+    }
   }
   const auto rank = [&](PlanEntry entry) {
     const int64_t rows = int64_t{problem.queries.span(entry.request).used} * problem.group();

@@ -28,7 +28,8 @@ struct Summaries {
 // In int32 elements.
 int64_t plan_size(const AttentionProblem& problem);
 
-// Fills one entry per request, longest piece of work first. With summaries, it counts the keys around any holes.
+// Fills one entry per request, longest piece of work first. With summaries, which only a call that runs has, it
+// looks at masks and lists too.
 void order_requests(const AttentionProblem& problem, const Summaries* summaries, PlanEntry* entries);
 
 // Both refuse a problem.plan that is too small. read_plan also refuses one that write_plan did not make for this call.

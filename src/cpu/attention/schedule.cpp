@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/attention/listed_keys.h"
+
 namespace attnkit::cpu {
 namespace {
 
@@ -15,7 +17,7 @@ constexpr double kLeastTask = 1 << 19;
 class RowCut {
  public:
   RowCut(const AttentionProblem& problem, int64_t tokens, bool apart = false) : rows_(problem.group()), groups_(1) {
-    (problem.tokens_share_keys() && !apart ? rows_ : groups_) *= tokens;
+    (tokens_may_share(problem) && !apart ? rows_ : groups_) *= tokens;
   }
 
   int64_t blocks() const { return groups_ * ceil_div(rows_, kBlockRows); }
@@ -39,7 +41,8 @@ int most_heads_per_block(const AttentionProblem& problem, int rows) {
   // A tile must fit well within the second-level cache.
   const int most_channels = kBlockChannels / (problem.streams[0].keys.main.codes.dtype == DType::kFloat32 ? 2 : 1);
   for (int i = 0; i < problem.stream_count; ++i) {
-    if (problem.streams[i].table.stride[1] != 0 || problem.streams[i].lens.stride[1] != 0) return 1;
+    const Stream& stream = problem.streams[i];
+    if (stream.selects_by_head() || (stream.indices && stream.mask.planes > 1)) return 1;
   }
   const int room = min_of(kBlockRows / padded_rows(max_of(rows, 1)),
                           max_of(most_channels / (problem.key_width + problem.value_width), 1));
@@ -52,6 +55,10 @@ double head_cost(const AttentionProblem& problem, const RowCut& cut, int keys) {
 }
 
 }  // namespace
+
+bool tokens_may_share(const AttentionProblem& problem) {
+  return problem.tokens_share_keys() || ListedKeys::can_join(problem, kBlockRows);
+}
 
 int segment_count(int64_t keys, int64_t row_blocks) {
   constexpr int64_t kLongest = 4096;  // sums that run for longer lose accuracy
@@ -81,7 +88,7 @@ Schedule::Regions Schedule::lay_out(const AttentionProblem& problem, int threads
 Schedule::Schedule(const AttentionProblem& problem, const Summaries& summaries, const PlanEntry* entries, int threads,
                    const Regions& regions, const Workspace& workspace)
     : problem_(problem), summaries_(summaries), regions_(regions), workspace_(workspace) {
-  if (!entries || problem.has_holes()) {
+  if (!entries || problem.has_holes() || ListedKeys::can_join(problem, kBlockRows)) {
     order_requests(problem, &summaries, workspace.get(regions.entries));
     entries = workspace.get(regions.entries);
   }

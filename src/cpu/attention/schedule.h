@@ -1,9 +1,9 @@
 // Cuts an attention problem into tasks, and deals them out.
 //
 // A request's query rows are cut into blocks, and a block's keys into a power of two of segments whose results merge
-// as a binary tree. Both cuts follow from the request's own shape and mask, and they fix the arithmetic. The thread
-// count and the rest of the batch decide only how many KV heads a task takes, and whether it takes the whole tree or a
-// subtree.
+// as a binary tree. Both cuts follow from the request's own shape, mask and lists, and they fix the arithmetic. The
+// thread count and the rest of the batch decide only how many KV heads a task takes, and whether it takes the whole
+// tree or a subtree.
 #pragma once
 
 #include <atomic>
@@ -28,6 +28,9 @@ constexpr int kRowsWorthOfReading = 8;
 
 // A block takes KV heads until they have this many channels of keys and values together.
 constexpr int kBlockChannels = 4096;
+
+// Whether a block can hold several tokens.
+bool tokens_may_share(const AttentionProblem& problem);
 
 // The segments of a block that selects `keys` keys, in a request with `row_blocks` blocks for each KV head.
 int segment_count(int64_t keys, int64_t row_blocks);

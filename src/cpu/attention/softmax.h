@@ -105,7 +105,8 @@ class Softmax {
     const int keys = round_up(tile.count, kKeys);
     if (tile.stream == 0) modify(tile, slice, scores);
     if (tile.masked) add_mask(tile, slice, scores);
-    if (tile.cut) hide(tile, slice, scores);
+    if (tile.cut)
+      problem_.streams[tile.stream].indices ? hide_unlisted(tile, slice, scores) : hide(tile, slice, scores);
     for (int i = tile.count * block_.stride; i < keys * block_.stride; i += streamed::kRows) {
       for (int row = 0; row < streamed::kRows; ++row) scores[i + row] = -kInfinity;
     }
@@ -190,7 +191,15 @@ class Softmax {
     });
   }
 
-  // AttentionProblem::score, in vectors. No operator combines these with index lists.
+  void hide_unlisted(const Tile& tile, int slice, float* scores) const {
+    transform(tile, slice, scores, [&](Floats x, int column, int key) {
+      const auto token = load_as<Words>(block_.tokens + column);
+      const auto owners = bits_as<Words>(token < 32 ? by_key(tile.owners[0] + key) : by_key(tile.owners[1] + key));
+      return (owners & (Words{} + 1) << token % 32) != 0 ? x : splat(-kInfinity);
+    });
+  }
+
+  // AttentionProblem::score, in vectors.
   void modify(const Tile& tile, int slice, float* scores) {
     if (problem_.slot_bias) {
       float* biases = terms_[0];

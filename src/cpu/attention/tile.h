@@ -67,6 +67,7 @@ struct Tile {
   bool cut = false;     // whether a row's range may leave out some of them
   bool masked = false;  // whether the mask may hide some, or add to their scores
   int positions[kMaxTile + kLanes];
+  uint32_t owners[2][kMaxTile + kLanes];  // from ListedKeys
 
   // Past `count`, these repeat the last key up to a whole group, so that no unselected row is ever read.
   Slot slots[kMaxTile];
@@ -86,7 +87,7 @@ struct Tile {
     take_positions(from, span, range.size(), true);
   }
 
-  // Takes the first `wanted` of `positions`, which rise.
+  // Takes the first `wanted` of `positions`.
   void take_positions(const Stream& from, const KeySpan& span, int wanted, bool adjacent = false) {
     int taken = 0;
     for (stretches = 0; taken < wanted; ++stretches) {
@@ -102,17 +103,16 @@ struct Tile {
     find_rows(from, taken);
   }
 
-  // Takes those of some entries of a token's list that are not to be skipped.
+  // Takes those of some entries of a token's list of single keys that are not to be skipped.
   void take_indices(const Stream& from, const KeySpan& span, Range visible, int token, Range entries) {
-    const char* terms = from.mask ? from.mask.row(span.request, token, 0) : nullptr;
     int taken = 0;
     for (int entry = entries.begin; entry < entries.end; ++entry) {
-      const int64_t index = from.indices.integer(span.request, token, entry);
+      const int64_t index = from.listed(span, token, entry);
       const Slot slot = from.follow(span, visible, index);
       stretch_starts[taken] = taken;
       slots[taken] = slot;
       positions[taken] = static_cast<int>(index);
-      taken += slot && !(terms && from.mask.term(terms, positions[taken]) == -kInfinity) ? 1 : 0;
+      taken += slot ? 1 : 0;
     }
     stretches = taken;
     find_rows(from, taken);

@@ -31,8 +31,8 @@ struct alignas(16) SlotRing {
 
   // Stream::follow for one warp and kWords groups of 32 keys, with the loads of each step in flight together. The
   // first group begins `first_key` keys into the unit, whose tile 0 is tile `first_use` of the ring. Tiles past the
-  // unit's last are left alone.
-  template <int kWords, bool kMayHaveHoles = false, class Unit>
+  // unit's last are left alone. Holes and lists of blocks need kGeneral.
+  template <int kWords, bool kGeneral = false, class Unit>
   __device__ __forceinline__ void find(const Launch& launch, const Unit& unit, int first_key, unsigned first_use) {
     const auto tile_of = [&](int word) { return quotient(first_key + 32 * word, kKeys); };
     int entries[kWords];
@@ -43,10 +43,8 @@ struct alignas(16) SlotRing {
       const View& indices = launch.problem.streams[s].indices;
       entries[i] = unit.first_entries[s] + first_key + 32 * i + lane_index();
       if (tile_of(i) >= unit.tiles || entries[i] >= unit.streams[s].entries.end) entries[i] = -1;
-      if (kMayHaveHoles && launch.has_holes && !indices && entries[i] >= 0 &&
-          !unit.any_row_sees(launch.problem, s, entries[i]))
-        entries[i] = -1;
-      if (indices && entries[i] >= 0) loaded[i].load(indices, unit.streams[s].indices, entries[i]);
+      const int place = kGeneral ? entries[i] / launch.by_block_size[s] : entries[i];
+      if (indices && entries[i] >= 0) loaded[i].load(indices, unit.streams[s].indices, place);
     }
     Slot found[kWords];
 #pragma unroll
@@ -54,7 +52,9 @@ struct alignas(16) SlotRing {
       const int s = unit.stream_of(tile_of(i));
       const Stream& stream = launch.problem.streams[s];
       const auto& share = unit.streams[s];
-      const int64_t index = stream.indices ? loaded[i].value(stream.indices) : entries[i];
+      int64_t index = stream.indices ? loaded[i].value(stream.indices) : entries[i];
+      if (kGeneral && stream.block_size > 1 && entries[i] >= 0) index = listed_key(launch, s, entries[i], index);
+      if (kGeneral && launch.has_holes && !unit.any_row_sees(launch.problem, s, entries[i], index)) index = -1;
       const auto position = static_cast<int>(index);
       const int page = position / launch.by_page_size[s];
       const Slot in_page{page, position - page * stream.keys.page_size};

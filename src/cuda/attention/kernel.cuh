@@ -117,7 +117,7 @@ class WarpAttention {
 #pragma unroll
     for (int m = 0; m < T::kRowTiles; ++m) {
       const int row = first_row() + 16 * m;
-      if (launch_.modified) modify_scores(launch_.problem, state_.unit, tile, state_.ring.slots[at], row, s[m]);
+      if (launch_.modified) modify_scores(launch_, state_.unit, tile, state_.ring.slots[at], row, s[m]);
       if (masked) mask_scores(state_.unit, tile, state_.ring.bits[at], row, s[m]);
       float rescale[2];
       if (softmax_[m].raise(launch_, s[m], rescale)) rescale_sums(o_[m], rescale);

@@ -50,6 +50,7 @@ struct Launch {
   Schedule schedule;
   PartChunks chunks[2][kParts];
   Divisor by_page_size[2];
+  Divisor by_block_size[2];
   bool finishes_tiles = false;  // some part is more than a copy
   bool streams_keys = false;    // few units read each key, so it will not be in the L2 cache
   bool has_holes = false;
@@ -57,9 +58,10 @@ struct Launch {
 
   // Scores are either plain dot products, with the scale folded into the exponential, or are modified one by one.
   bool modified = false;
-  float to_log2 = 0;        // from scores as they come
-  float slack = 0;          // how far a score may exceed its row's reference
-  bool vector_out = false;  // `out` is 16-bit, and takes 16-byte stores
+  bool scores_by_position = false;  // only operators with one stream have such options
+  float to_log2 = 0;                // from scores as they come
+  float slack = 0;                  // how far a score may exceed its row's reference
+  bool vector_out = false;          // `out` is 16-bit, and takes 16-byte stores
 
   float* partial_values = nullptr;         // [partial, block row, partial_width], not normalised; see store_partial
   PartialTotal* partial_totals = nullptr;  // [partial, block row]
@@ -82,6 +84,7 @@ enum class Feature : uint8_t {
   kElements,
   kModifiedScores,
   kHoles,
+  kGeneralLists,
   kOtherCodes,
   kFloat8Keys,
   kPlainKeys,
@@ -96,6 +99,7 @@ constexpr std::string_view reason(Features lacking) {
       "a cache is read element by element, as its rows are not aligned to 16 bytes or its format has no decoder",
       "the wgmma kernels take no softcap, ALiBi, mask, slot bias or request scale",
       "the wgmma kernels take no key_ranges, and no window beside q_positions",
+      "the wgmma kernels take lists only of single latent rows",
       "the wgmma kernels take no quantised cache but float8 latents with a scale for 64 channels or more",
       "the wgmma kernel for this call takes no float8 keys",
       "the wgmma kernels need both streams to be float8, or neither",

@@ -85,6 +85,7 @@ Launch describe_access(const AttentionProblem& p) {
   Launch launch{.problem = p};
   for (int s = 0; s < p.stream_count; ++s) {
     launch.by_page_size[s] = Divisor(max_of(p.streams[s].keys.page_size, 1));
+    launch.by_block_size[s] = Divisor(p.streams[s].block_size);
     for (int which = 0; which < kParts; ++which) {
       const int place = which == kKeyRope ? p.streams[s].keys.main.width : 0;
       const Fetch fetch = choose_fetch(launch.part(s, which), place, scale_room(which, p.streams[s]), p.compute_type);
@@ -95,7 +96,8 @@ Launch describe_access(const AttentionProblem& p) {
   add_lookups(launch);
   constexpr int kDraftTokens = 8;
   launch.streams_keys = p.queries.total() <= int64_t{kDraftTokens} * p.queries.requests;
-  launch.has_holes = p.has_holes();
+  launch.has_holes = p.has_holes() || p.streams[0].mask;
+  launch.scores_by_position = p.alibi_slopes || p.streams[0].mask;
   launch.modified = p.modifies_scores() || p.request_scale || p.scale <= 0;
   launch.to_log2 = launch.modified ? kLog2E : p.scale * kLog2E;
   launch.slack = p.max_scores ? 0 : min_of(8 / launch.to_log2, 1e30F);  // weights stay below 2^8, well within float16
@@ -121,7 +123,7 @@ int most_steps(const AttentionProblem& p) {
   int steps = 0;
   for (const Stream& stream : std::span(p.streams, p.stream_count)) {
     const bool band = stream.left >= 0 && stream.right >= 0;
-    const int keys = stream.indices ? stream.topk
+    const int keys = stream.indices ? stream.listed_keys()
                      : band         ? min_of(stream.left + stream.right + 1, stream.capacity)
                                     : stream.capacity;
     steps += ceil_div(keys, kStepKeys);
@@ -170,6 +172,8 @@ Features features_of(const Launch& launch) {
                                main.group_shift >= 6 && main.contiguous() &&
                                std::in_range<int>(main.scales.stride[0]) && std::in_range<int>(main.scales.stride[1]);
     need(Feature::kOddRotaryPart, rope.width != 0 && rope.width != 64);
+    need(Feature::kGeneralLists,
+         p.streams[s].block_size > 1 || (p.streams[s].indices && p.streams[s].values.width != 0));
     need(Feature::kPlainKeys, fetch(kKeyMain) == Fetch::kCopy);
     need(simple_float8 ? Feature::kFloat8Keys : Feature::kOtherCodes, fetch(kKeyMain) == Fetch::kDecode);
     need(Feature::kOtherCodes, fetch(kValues) == Fetch::kDecode);

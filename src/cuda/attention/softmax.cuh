@@ -16,9 +16,9 @@ __device__ __forceinline__ uint32_t bit_range(int begin, int end) {
 
 // Turns dot products into scores. `slots` are the tile's.
 template <int kGroups, class Unit>
-__device__ __forceinline__ void modify_scores(const AttentionProblem& p, const Unit& unit, int tile, const Slot* slots,
+__device__ __forceinline__ void modify_scores(const Launch& launch, const Unit& unit, int tile, const Slot* slots,
                                               int first_row, float (&s)[kGroups][4]) {
-  const int first_key = unit.place(tile).first_entry;
+  const int first_entry = unit.place(tile).first_entry;
   // Registers cannot be indexed, and unrolling this loop would dwarf the kernel, so they rotate past a fixed body.
 #pragma unroll 1
   for (int step = 0; step < 4 * kGroups; step += 2) {
@@ -28,7 +28,9 @@ __device__ __forceinline__ void modify_scores(const AttentionProblem& p, const U
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Slot slot = slots[key + i];
-      if (slot) done[i] = p.score(done[i], unit.query_row(r), unit.row[r].position, first_key + key + i, slot);
+      if (!slot) continue;
+      const int position = launch.scores_by_position ? unit.key_of(launch, first_entry + key + i) : 0;
+      done[i] = launch.problem.score(done[i], unit.query_row(r), unit.row[r].position, position, slot);
     }
 #pragma unroll
     for (int i = 0; i < 4 * kGroups - 2; ++i) s[i / 4][i % 4] = s[(i + 2) / 4][(i + 2) % 4];

@@ -131,6 +131,12 @@ struct alignas(8) KeyBits {
   uint32_t common;
 };
 
+// The key that an entry of a list stands for, from the index of its block.
+__device__ __forceinline__ int64_t listed_key(const Launch& launch, int stream, int entry, int64_t block) {
+  const Stream& listing = launch.problem.streams[stream];
+  return listing.block_start(block) + (entry - entry / launch.by_block_size[stream] * listing.block_size);
+}
+
 struct TilePlace {
   int stream;
   int first_entry;
@@ -169,14 +175,24 @@ struct Unit {
     return {stream, first_entries[stream] + tile * kKeys};
   }
 
+  // The position of an entry of the first stream that has a slot.
+  __device__ __forceinline__ int key_of(const Launch& launch, int entry) const {
+    const View& indices = launch.problem.streams[0].indices;
+    if (!indices) return entry;
+    // Its low word is the whole of an index that names a key.
+    const char* block = streams[0].indices + entry / launch.by_block_size[0] * indices.stride[2];
+    return static_cast<int>(listed_key(launch, 0, entry, *reinterpret_cast<const int32_t*>(block)));
+  }
+
   // A key that none sees must not be loaded, since a weight of 0 would not cancel a NaN in it.
-  __device__ __forceinline__ bool any_row_sees(const AttentionProblem& p, int stream, int key) const {
+  __device__ __forceinline__ bool any_row_sees(const AttentionProblem& p, int stream, int entry, int64_t key) const {
     const Mask& mask = p.streams[stream].mask;
+    if (mask && !Range{0, mask.width}.contains(key)) return false;
 #pragma unroll 1
     for (int r = 0; r < rows; ++r) {
-      if (!row[r].entries[stream].contains(key)) continue;
-      if (!mask || mask.term(mask.row(request, row[r].token, row[r].position, row[r].head), key) != -kInfinity)
-        return true;
+      if (!row[r].entries[stream].contains(entry)) continue;
+      const char* terms = mask.row(request, row[r].token, row[r].position, row[r].head);
+      if (!mask || mask.term(terms, static_cast<int>(key)) != -kInfinity) return true;
     }
     return false;
   }
@@ -224,7 +240,7 @@ struct Unit {
       all_tiles += quotient(max_of(any.size(), 0) + kKeys - 1, kKeys);
       if (s == 0) first_stream_tiles = all_tiles;
       if (writes) {
-        const char* list = stream.indices.at(item.request, item.queries.first + item.first_query);
+        const char* list = stream.indices.at(item.request, item.queries.first + item.first_query, 0, item.kv_head);
         streams[s] = {list, stream.table.at(item.request, item.kv_head), span.base, visible, any, all};
       }
     }
