@@ -31,6 +31,11 @@ target_link_options(attnkit INTERFACE LINKER:-T,${emulator_dir}/shared_memory.ld
 function(attnkit_add_emulator_binding)
   set_source_files_properties(python/binding/module.cpp python/binding/dlpack.cpp PROPERTIES
     INCLUDE_DIRECTORIES ${emulator_dir} COMPILE_DEFINITIONS ATTNKIT_EMULATOR)
+  target_sources(_native PRIVATE python/binding/bench/gpu_runtime.cpp)
+  set_source_files_properties(python/binding/bench/gpu_runtime.cpp PROPERTIES
+    INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/tests/emulator COMPILE_OPTIONS "-include;bench_runtime.h")
+  set_property(SOURCE python/binding/module.cpp python/binding/bench/gpu_runtime.cpp APPEND PROPERTY
+    COMPILE_DEFINITIONS ATTNKIT_BENCH_CUDA_LIBRARIES="")
 endfunction()
 if(ATTNKIT_PYTHON)
   cmake_language(DEFER CALL attnkit_add_emulator_binding)

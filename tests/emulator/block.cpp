@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "barrier.h"
 #include "fiber.h"
 #include "shared_memory.h"
 
@@ -180,6 +181,8 @@ void run_block(int thread_count, bool reversed) {
   resume(launcher, reversed ? thread_count - 1 : 0);
   running = -1;
   if (failure.empty() && live_warps > 0) failure = describe_deadlock();
+  const std::string undone = SharedBarrier::close_all();
+  if (failure.empty() && !undone.empty()) failure = undone + ", when block " + text_of(blockIdx) + " ends";
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // What tests can ask of the emulator.
 #pragma once
 
+#include <functional>
 #include <string>
 
 namespace emulator {
@@ -13,5 +14,12 @@ void begin_capture();
 void end_capture();
 // Does the work that was recorded last. Returns what went wrong, or nothing.
 std::string replay();
+// That work, to keep. The function returns whether all went well.
+std::function<bool()> captured();
+
+// The next launch never returns.
+void plant_hang();
+// The next launch fails, and as on a card so does all that the process asks of the GPU after it.
+void plant_fault();
 
 }  // namespace emulator

@@ -1,5 +1,5 @@
 // Stands in for CUDA's header of this name, so that a host compiler can build the kernels and the code that launches
-// them. There is one small GPU, its memory is the host's, and a launch has finished when it returns.
+// them. There is one GPU, its memory is the host's, and a launch has finished when it returns.
 #pragma once
 
 #include <cstddef>
@@ -47,6 +47,7 @@ struct cudaDeviceProp {
   int major, minor;
   int multiProcessorCount;
   size_t sharedMemPerBlockOptin;
+  size_t totalGlobalMem;
 };
 
 struct cudaFuncAttributes {

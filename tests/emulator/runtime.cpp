@@ -1,20 +1,27 @@
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "controls.h"
+#include "cuda/runtime/multiprocessors.h"
 #include "shared_memory.h"
 
 namespace emulator {
 namespace {
 
-// Few, and not a power of two, so that small cases already have more work than multiprocessors and divide unevenly.
-constexpr int kMultiprocessors = 6;
+// An H100's. Unless a test lifts the limit, calls use few, and not a power of two, so that small cases already have
+// more work than multiprocessors and divide unevenly.
+constexpr int kMultiprocessors = 132;
+[[maybe_unused]] const int kNoLimit = attnkit::cuda::limit_multiprocessors(6);
+constexpr size_t kStatedMemory = 64 << 20;  // which keeps the benchmark's probes small
 constexpr int kDefaultSharedLimit = 48 << 10;
 constexpr size_t kAllocationAlignment = 256;
 
@@ -25,6 +32,9 @@ std::map<const void*, int> shared_limits;
 std::map<void*, std::shared_ptr<void>> allocations;
 std::vector<Work> graph;
 bool capturing = false;
+bool hangs = false;
+bool faults = false;
+bool faulted = false;
 thread_local std::string launch_failure;
 // Unlike CUDA's runtime, this one binds no context by itself, as its driver would not.
 thread_local int contexts_pushed = 0;
@@ -32,6 +42,7 @@ thread_local int contexts_pushed = 0;
 cudaError_t submit(Work work) {
   if (contexts_pushed != 1) return cudaErrorDeviceUninitialized;
   const std::scoped_lock lock(mutex);
+  if (faulted) return cudaErrorLaunchFailure;
   if (!capturing) return work();
   graph.push_back(std::move(work));
   return cudaSuccess;
@@ -55,7 +66,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, std::fu
   const size_t shared_bytes = config.dynamicSmemBytes;
   if (shared_bytes > static_cast<size_t>(shared_limit(kernel))) return cudaErrorInvalidValue;
   return submit([=, call = std::move(call)] {
-    launch_failure = run_grid(grid, block, shared_bytes, call);
+    while (hangs) std::this_thread::sleep_for(std::chrono::seconds(1));  // NOLINT(bugprone-infinite-loop)
+    faulted = faults;
+    launch_failure = faulted ? "a planted fault" : run_grid(grid, block, shared_bytes, call);
     return launch_failure.empty() ? cudaSuccess : cudaErrorLaunchFailure;
   });
 }
@@ -79,6 +92,18 @@ std::string replay() {
   return {};
 }
 
+std::function<bool()> captured() {
+  const std::scoped_lock lock(mutex);
+  return [all = graph] {
+    const std::scoped_lock replaying(mutex);
+    return std::ranges::all_of(all, [](const Work& work) { return work() == cudaSuccess; });
+  };
+}
+
+void plant_hang() { hangs = true; }
+
+void plant_fault() { faults = true; }
+
 }  // namespace emulator
 
 // NOLINTBEGIN(readability-identifier-naming)
@@ -88,7 +113,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
-  *properties = {"emulator", 9, 0, emulator::kMultiprocessors, emulator::kMaxSharedBytes};
+  *properties = {"emulator", 9, 0, emulator::kMultiprocessors, emulator::kMaxSharedBytes, emulator::kStatedMemory};
   return device == 0 ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
@@ -163,6 +188,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
   const std::scoped_lock lock(emulator::mutex);
+  if (emulator::faulted) return cudaErrorLaunchFailure;
   return emulator::capturing ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
 

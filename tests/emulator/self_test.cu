@@ -3,6 +3,7 @@
 #include <cstring>
 #include <string>
 
+#include "cuda/mla_layer/sm90_tma.cuh"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/ptx.cuh"
 
@@ -85,6 +86,19 @@ __global__ void multiplies_with_half_a_warp() {
   if (threadIdx.x % 2) ptx::mma_int8(sums, {0, 0, 0, 0}, 0, 0);
 }
 
+// The tile has 4 rows of 128 bytes.
+template <int kAnnounced, bool kWaits>
+__global__ void loads_a_tile() {
+  __shared__ ptx::Barrier landed;
+  if (threadIdx.x == 0) landed.init(1);
+  __syncthreads();
+  if (threadIdx.x == kThreads - 1) {
+    ptx::arrive_with_tiles(landed, kAnnounced);
+    ptx::load_tile(ptx::shared_address(ptx::dynamic_shared()), {.tile_rows = 4}, 0, 0, 0, landed);
+  }
+  if (kWaits) landed.wait(0);
+}
+
 }  // namespace
 
 int main() {
@@ -115,6 +129,11 @@ int main() {
   expect(loads_a_misaligned_vector, "misaligned");
   expect(loads_matrices_out_of_bounds, "out of bounds");
   expect(multiplies_with_half_a_warp, "all 32 lanes");
+  expect(loads_a_tile<512, true>, "no error");
+  expect(loads_a_tile<528, true>, "16 more bytes");
+  expect(loads_a_tile<496, true>, "16 fewer bytes");
+  expect(loads_a_tile<0, true>, "512 fewer bytes");
+  expect(loads_a_tile<528, false>, "16 more bytes");
 #ifndef __SANITIZE_ADDRESS__  // which would end the process first
   expect(overruns_shared_memory, "past the end");
 #endif

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <vector>
 
+#include "counters.h"
+
 // shared_memory.ld gathers every __shared__ variable between these.
 extern "C" char emulator_static_shared_begin[], emulator_static_shared_end[];
 
@@ -91,7 +93,9 @@ void start_copy(uint32_t to, const void* from, int bytes, const Site& site) {
   poison(copy.to, bytes);
 }
 
-void commit_copies() { ++queues[thread_rank()].committed_groups; }
+void commit_copies() {
+  counters.copy_groups = std::max(counters.copy_groups, ++queues[thread_rank()].committed_groups);
+}
 
 void wait_copies(int pending_groups) {
   CopyQueue& queue = queues[thread_rank()];

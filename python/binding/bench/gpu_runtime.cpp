@@ -7,6 +7,7 @@
 
 #include "attnkit/error.h"
 #include "bench.h"
+#include "cuda/runtime/multiprocessors.h"
 #include "gpu_read.h"
 
 namespace attnkit::python {
@@ -48,6 +49,25 @@ nb::ndarray<> capsule(nb::handle memory, uintptr_t address, const std::vector<si
                       const std::vector<int64_t>& strides, uint8_t type_code, uint8_t bits) {
   return nb::ndarray<>(pointer(address), shape.size(), shape.data(), memory, strides.data(), {type_code, bits, 1},
                        nb::device::cuda::value, nb::cast<const GpuMemory&>(memory).device);
+}
+
+nb::dict gpu_facts(int index) {
+  cudaDeviceProp properties{};
+  int driver = 0;
+  check(cudaGetDeviceProperties(&properties, index));
+  check(cudaDriverGetVersion(&driver));
+  nb::dict facts;
+  facts["capability"] = 10 * properties.major + properties.minor;
+  facts["multiprocessors"] = properties.multiProcessorCount;
+  facts["memory"] = properties.totalGlobalMem;
+  facts["driver"] = driver;
+  facts["runtime"] = CUDART_VERSION;
+#ifdef ATTNKIT_BOUNDED_WAITS
+  facts["bounded_waits"] = true;
+#else
+  facts["bounded_waits"] = false;
+#endif
+  return facts;
 }
 
 class Graph {
@@ -113,6 +133,8 @@ void bind_gpu_runtime(nb::module_& module) {
       .def("start", &Stopwatch::start)
       .def("stop", &Stopwatch::stop);
   module.def("use_gpu", [](int index) { check(cudaSetDevice(index)); });
+  module.def("gpu_facts", gpu_facts);
+  module.def("limit_multiprocessors", cuda::limit_multiprocessors);
   module.def("gpu_capsule", capsule);
   module.def("gpu_read", [](uintptr_t address, size_t bytes) { check(read_gpu_memory(pointer(address), bytes)); });
   module.def("gpu_fill",

@@ -1,12 +1,14 @@
 #include "cuda/runtime/gpu.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <set>
 
 #include "core/numeric.h"
 #include "cuda/runtime/architectures.h"
+#include "cuda/runtime/multiprocessors.h"
 
 namespace attnkit::cuda {
 
@@ -26,6 +28,8 @@ constexpr KernelSet kKernelSets[] = {
 
 // The system takes this much of a multiprocessor's shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
+
+constinit std::atomic<int> multiprocessor_limit = 0;
 
 // Until the Hopper kernels have passed on a card, a call gets them only if it or this variable names them.
 constexpr const char* kCapVariable = "ATTNKIT_CUDA_KERNELS";
@@ -69,6 +73,8 @@ const std::vector<DeviceFacts>& all_devices() {
 }
 
 }  // namespace
+
+int limit_multiprocessors(int most) { return multiprocessor_limit.exchange(most); }
 
 std::vector<DeviceInfo> describe_devices() {
   const KernelSet* highest = highest_set("devices");
@@ -119,7 +125,10 @@ Gpu::~Gpu() {
   if (owned_workspace_) cudaFreeAsync(owned_workspace_, stream());
 }
 
-int Gpu::multiprocessors() const { return facts_->multiprocessors; }
+int Gpu::multiprocessors() const {
+  const int most = multiprocessor_limit.load(std::memory_order_relaxed);
+  return most > 0 ? min_of(most, facts_->multiprocessors) : facts_->multiprocessors;
+}
 
 int Gpu::blocks_that_fit(int shared_bytes) const {
   return (kernel_set_->shared_bytes + kReservedSharedBytes) / (shared_bytes + kReservedSharedBytes);

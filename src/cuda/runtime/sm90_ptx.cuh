@@ -30,11 +30,24 @@ class Barrier {
 
   // Waits until the barrier has completed round `round`, counted from 0. Round -1 is complete from the start.
   __device__ __forceinline__ void wait(int round) {
+#ifdef ATTNKIT_BOUNDED_WAITS
+    // Traps once the upper half of the timer has ticked twice, after 4 to 9 seconds. Only a wait that fails reads it.
+    asm volatile(
+        "{.reg .pred done, late; .reg .b32 low, first, ticks; .reg .b64 time;"
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @done bra end;"
+        "mov.u64 time, %%globaltimer; mov.b64 {low, first}, time;"
+        "again: mov.u64 time, %%globaltimer; mov.b64 {low, ticks}, time;"
+        "sub.s32 ticks, ticks, first; setp.ge.s32 late, ticks, 2; @late trap;"
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; end:}" ::"r"(shared_address(this)),
+        "r"(round & 1)
+        : "memory");
+#else
     asm volatile(
         "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::"r"(
             shared_address(this)),
         "r"(round & 1)
         : "memory");
+#endif
   }
 
  private:

@@ -23,8 +23,7 @@ inline TileMap map_tiles(const Gpu& gpu, const Matrix& matrix, int tile_rows) {
   return {matrix, tile_rows};
 }
 
-inline void load_tile(uint32_t to, const TileMap& map, int head, int row, int byte, Barrier& /*landed*/,
-                      EMULATOR_SITE) {
+inline void load_tile(uint32_t to, const TileMap& map, int head, int row, int byte, Barrier& landed, EMULATOR_SITE) {
   if (to % 1024 != 0 || byte % 16 != 0) emulator::fault(site, "misaligned tile");
   const Matrix& matrix = map.matrix;
   for (int r = 0; r < map.tile_rows; ++r) {
@@ -36,8 +35,10 @@ inline void load_tile(uint32_t to, const TileMap& map, int head, int row, int by
       memcpy(piece, matrix.at(head, row + r, 0) + byte + at, min_of<int64_t>(left, 16));
     }
   }
+  landed.state.land(map.tile_rows * kTileRowBytes, site);  // the zeros count too
+  emulator::counters.tile_rows.insert(map.tile_rows);
 }
 
-inline void arrive_with_tiles(Barrier& landed, int /*bytes*/) { landed.arrive(); }
+inline void arrive_with_tiles(Barrier& landed, int bytes, EMULATOR_SITE) { landed.state.arrive(bytes, site); }
 
 }  // namespace attnkit::cuda::ptx

@@ -4,9 +4,11 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <string_view>
 
 #include "attnkit/tensor.h"
 #include "core/numeric.h"
+#include "counters.h"
 #include "shared_memory.h"
 #include "tensor_cores.h"
 
@@ -60,7 +62,12 @@ inline void mma_int8(int32_t (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 
 inline int64_t wide_product(int a, int b, int64_t c = 0) { return int64_t{a} * b + c; }
 
-inline float exp2(float x) { return x < -126 ? 0.F : exp2f(x); }
+// Softmax::raise finds its factor for the earlier sums here. Before the first key there are none, and x is -inf.
+inline float exp2(float x, const char* caller = __builtin_FUNCTION()) {
+  if (x < -126) return 0;
+  if (caller[0] == 'r' && std::string_view(caller) == "raise") ++emulator::counters.rescales;
+  return exp2f(x);
+}
 
 inline float log2(float x) { return log2f(x); }
 

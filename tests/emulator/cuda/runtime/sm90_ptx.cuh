@@ -5,48 +5,34 @@
 #include <functional>
 #include <vector>
 
+#include "barrier.h"
 #include "cuda/runtime/ptx.cuh"
 
 namespace attnkit::cuda::ptx {
 
 class Barrier {
  public:
-  void init(int arrivals) {
-    expected_ = missing_ = static_cast<uint16_t>(arrivals);
-    rounds_ = 0;
-  }
+  void init(int arrivals, EMULATOR_SITE) { state.init(arrivals, site); }
 
-  void arrive() {
-    if (--missing_ > 0) return;
-    missing_ = expected_;
-    ++rounds_;
-  }
+  void arrive(EMULATOR_SITE) { state.arrive(0, site); }
 
-  void arrive_warp() {
+  void arrive_warp(EMULATOR_SITE) {
     __syncwarp();
-    if (emulator::lane_id() == 0) arrive();
+    if (emulator::lane_id() == 0) arrive(site);
   }
 
-  void arrive_after_copies() {
+  void arrive_after_copies(EMULATOR_SITE) {
     commit_copies();
     wait_copies<0>();
-    arrive();
+    arrive(site);
   }
 
-  // The hardware knows only a round's parity, so a waiter that is early or late by two would be misled.
   void wait(int round, EMULATOR_SITE) const {
-    if (emulator::lane_id() == 0) {
-      if (rounds_ < round) emulator::fault(site, "a thread waits for a barrier two rounds early");
-      while (rounds_ == round) emulator::yield(site);
-      if (rounds_ > round + 1) emulator::fault(site, "a barrier has gone two rounds past a waiting thread");
-    }
+    if (emulator::lane_id() == 0) state.wait(round, site);
     __syncwarp();
   }
 
- private:
-  uint16_t expected_;
-  uint16_t missing_;
-  int32_t rounds_;
+  emulator::SharedBarrier state;
 };
 
 inline void fence_shared_for_wgmma() {}
