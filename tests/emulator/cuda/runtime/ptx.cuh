@@ -65,7 +65,7 @@ inline int64_t wide_product(int a, int b, int64_t c = 0) { return int64_t{a} * b
 // Softmax::raise finds its factor for the earlier sums here. Before the first key there are none, and x is -inf.
 inline float exp2(float x, const char* caller = __builtin_FUNCTION()) {
   if (x < -126) return 0;
-  if (caller[0] == 'r' && std::string_view(caller) == "raise") ++emulator::counters.rescales;
+  if (caller[0] == 'r' && std::string_view(caller).starts_with("raise")) ++emulator::counters.rescales;
   return exp2f(x);
 }
 
