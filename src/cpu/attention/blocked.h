@@ -17,6 +17,10 @@ ATTNKIT_INLINE int stride_for(int rows) {
   return round_up(rows, rows <= kBlock ? kLanes : kBlock);
 }
 
+// With no more rows than this, memory is the limit too. The loops then ask for as much of it as they read, since
+// prefetches that are left for a burst at the tile's end get dropped.
+constexpr int kFewRows = 16;
+
 // ---- Scores
 
 // Keys are on the left, and queries on the right.
@@ -137,7 +141,7 @@ template <Operands kOperands, int kRowVectors, int kStride, class Keys>
 [[gnu::flatten]] void score_panels(const ScoreStep& step, Keys keys, Prefetches& pending) {
   using Product = Engine<kOperands>;
   constexpr int kWords = lanes_per_row(kRowVectors);
-  constexpr int kLinesPerTurn = kTurnWords / 4;
+  constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? kTurnWords / 2 : kTurnWords / 4;
   const int64_t stride = kStride ? kStride : step.stride;
   Prefetches prefetches = pending;
   for (int row = 0; row < stride; row += kRowVectors * kLanes) {
@@ -241,14 +245,21 @@ struct StagingValues {
 
 // Stages some channels as a Panel. The leading rows' products hide the loads and the conversion.
 template <class Reader, Operands kOperands, int kVectors>
-void stage_and_weigh(const ValueStep& step, int channel, int steps, float* staged) {
+void stage_and_weigh(const ValueStep& step, int channel, int steps, float* staged, Prefetches& pending) {
   StagingValues<Reader, kOperands, kVectors> values{step.values.rows, step.values.scale_rows, step.values.key_scales[0],
                                                     staged};
   ATTNKIT_UNROLL
   for (int i = 0; i < kVectors / 2; ++i) values.places[i] = Reader::place(step.values, channel / kTwin + i);
   prefetch_sums<kLeadingRows, kVectors>(step.sums + channel);
   Floats sums[kLeadingRows][kVectors] = {};
-  VectorEngine<kOperands>::template multiply<1>(sums, Rows<>{step.weights, 1, step.stride}, values, steps, [] {});
+  constexpr int kLines = ceil_div(channels_per_word(kOperands) * kVectors / 2 * Reader::kTwinBytes, int{kCacheLine});
+  const bool asks = step.stride <= kFewRows;
+  Prefetches prefetches = pending;
+  VectorEngine<kOperands>::template multiply<1>(sums, Rows<>{step.weights, 1, step.stride}, values, steps,
+                                                [&]() ATTNKIT_INLINE_LAMBDA {
+                                                  if (asks) prefetches.issue<ceil_div(kLines, 2)>();
+                                                });
+  pending = prefetches;
   add_to_sums(sums, step.corrections, step.sums + channel);
 }
 
@@ -275,7 +286,7 @@ void weigh_panel(const ValueStep& step, int channel, float* staged, Prefetches& 
   constexpr int kShort = kWhole - 2;
   const int steps = round_up(ceil_div(step.count, channels_per_word(kOperands)), kTurnSteps);
   with_reader(step.values, [&]<class Reader>(Reader) {
-    stage_and_weigh<Reader, kOperands, kVectors>(step, channel, steps, staged);
+    stage_and_weigh<Reader, kOperands, kVectors>(step, channel, steps, staged, pending);
   });
   const int rest = max_of(round_up(step.rows, 2) - kLeadingRows, kShort);
   const int whole_end = kLeadingRows + rest - (rest % kWhole == 2 ? 2 * kShort : rest % kWhole);
