@@ -47,6 +47,13 @@ struct IndexOptions {
   /// If given, `out` holds where those positions live in this stream's cache, for IndexMode::kPhysical, or -1 for
   /// one beyond its length. It may be `keys` itself. Its masks and indices play no part.
   KeyStream slots_in{};
+
+  /// Above 1, `out` lists blocks: block b is positions b * block_size and on, and has the score of its best visible
+  /// one.
+  int64_t block_size = 1;
+  /// This many of the newest visible blocks are always listed, with a score of inf. -1 means 1 for blocks, and else 0.
+  int64_t newest_blocks = -1;
+  Tensor rows{};  ///< output, like `out` but of any length: the best positions. With blocks, slots_in applies to these
 };
 
 /// Lists, for each query, the K visible positions j of `keys` with the highest
@@ -56,9 +63,12 @@ struct IndexOptions {
 /// in ascending order of position, then -1 if it sees fewer. Ties go to the lower position, and NaN ranks last. Sums
 /// are float32, and a query's result depends on neither the rest of the batch nor the thread count.
 ///   q        [Q, G, D], D at most 256: float16, bfloat16, float32 (CPU only), or float8 with its scales in `weights`
-///   weights  [Q, G], any float type; they may be negative
-///   keys     one head in one part, with no scales for channels; on CUDA q's type, or float8 with one scale a row
-///   out      [Q, K], int32 or int64
+///   weights  [Q, G], any float type; they may be negative. With {}, each head has a list, by dot(q[g], keys[j]) +
+///   mask[j] keys     one head in one part, with no scales for channels; on CUDA q's type, float8 with one scale a row,
+///   or MXFP4.
+///            Beside MXFP4 keys, q is quantised as they were. With logical indices, only the listed blocks are
+///            searched, each once, and `out` must list positions.
+///   out      [Q, K], or [Q, G, K] without weights: int32 or int64
 CallInfo index_topk(const Tensor& q, const Tensor& weights, const KeyStream& keys, const Tensor& out,
                     const IndexOptions& options = {}, const Context& context = {});
 

@@ -126,7 +126,10 @@ Fields fields_of(const IndexOptions& options) {
           {{"cu_seqlens_q", &options.cu_seqlens_q},
            {"q_lens", &options.q_lens},
            {"scores", &options.scores, kWritten},
-           {"slots_in", record(options.slots_in)}}};
+           {"slots_in", record(options.slots_in)},
+           {"block_size", &options.block_size},
+           {"newest_blocks", &options.newest_blocks},
+           {"rows", &options.rows, kWritten}}};
 }
 
 Fields fields_of(const Projection& projection) {

@@ -58,7 +58,7 @@ constexpr Signature kHadamard{"hadamard", hadamard,
 constexpr Signature kCompressKv{"compress_kv", compress_kv,
     "values", "gates", "compressor", written("state"), written("stream"), kOptions};
 constexpr Signature kIndexTopk{"index_topk", index_topk,
-    "q", "weights", "keys", kOut, kOptions};
+    "q", optional("weights"), "keys", kOut, kOptions};
 
 constexpr Signature kPackProjection{"pack_projection", pack_projection,
     "source", kOut};

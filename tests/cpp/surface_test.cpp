@@ -116,7 +116,9 @@ TEST(PublicSurface, KeepsTheOrderOfFields) {
   expect_order<Compressor>(
       [](auto& s) { return addresses(s.position_bias, s.gain, s.cos, s.sin, s.epsilon, s.hadamard); });
   expect_order<CompressOptions>([](auto& s) { return addresses(s.cu_seqlens_q, s.q_lens, s.state_slots); });
-  expect_order<IndexOptions>([](auto& s) { return addresses(s.cu_seqlens_q, s.q_lens, s.scores, s.slots_in); });
+  expect_order<IndexOptions>([](auto& s) {
+    return addresses(s.cu_seqlens_q, s.q_lens, s.scores, s.slots_in, s.block_size, s.newest_blocks, s.rows);
+  });
   expect_order<Projection>([](auto& s) { return addresses(s.weight, s.layout, s.scale, s.bias); });
   expect_order<MlaWeights>([](auto& s) {
     return addresses(s.kv_down, s.q_down, s.q_up, s.k_up, s.v_up, s.input_norm, s.input_norm_bias, s.q_norm,

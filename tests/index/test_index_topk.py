@@ -10,69 +10,20 @@ from helpers import (
     FP16,
     FP32,
     bits,
-    empty_cache,
     ints,
     offsets,
     poisoned,
     randn,
     refused,
-    shuffled_table,
-    slots_of,
     to_device,
 )
+from index_cases import check, check_exactly, paged_keys, queries, run, whole_numbers
 
 import attnkit
 from attnkit import Cache, Format, IndexMode, KeyStream, Layout, reference
 from attnkit.reference._arrays import to_floats
-from attnkit.reference._index import index_error, scored_keys
 
 emulated = pytest.mark.emulated
-
-
-def paged_keys(lengths, width=128, cache=BF16, page_size=16, rows=None, layout=Layout.BSND, scale=None, **selection):
-    table, pages = shuffled_table(lengths, page_size)
-    stored = empty_cache(pages, page_size, 1, width, cache, layout=layout, scale=scale)
-    rows = torch.randn(sum(lengths), width) if rows is None else rows
-    reference.write_mla(rows, None, stored, slots_of(table, lengths, page_size))
-    return KeyStream(stored, table, ints(lengths), **selection)
-
-
-def queries(*token_axes, heads=4, width=128, dtype=BF16):
-    return randn(*token_axes, heads, width, dtype=dtype), torch.randn(*token_axes, heads)
-
-
-def whole_numbers(*shape, dtype=BF16, most=2):
-    """Their scores are exact in any order, and often tie."""
-    return torch.randint(-most, most + 1, shape).to(dtype)
-
-
-def run(backend, q, weights, keys, top_k, context=None, **options):
-    if backend.is_cuda and q.dtype == FP32:
-        pytest.skip("float32 queries are for the CPU")
-    shape = (*q.shape[:-2], top_k)
-    options = {"out": torch.full(shape, -7, dtype=torch.int32), "scores": poisoned(shape, FP32)} | options
-    args, options = to_device(((q, weights, keys), options), backend.device)
-    attnkit.index_topk(*args, **options, context=backend.context(**context or {}))
-    return to_device((options["out"], options["scores"]), torch.device("cpu"))
-
-
-def check(backend, q, weights, keys, top_k, **options):
-    indices, scores = run(backend, q, weights, keys, top_k, **options)
-    assert torch.equal(run(backend, q, weights, keys, top_k, **options, scores=None)[0], indices)
-    indices, scores = indices.flatten(0, -2), scores.flatten(0, -2)
-    padding = torch.ones(len(indices), dtype=torch.bool)
-    for seen in scored_keys(q, weights, keys, **options):
-        assert index_error(seen, indices[seen.token], scores[seen.token]) <= 1, f"token {seen.token}"
-        padding[seen.token] = False
-    assert (indices[padding] == -1).all()
-    assert (scores[padding] == -torch.inf).all()
-
-
-def check_exactly(backend, *args, context=None, **options):
-    indices, scores = run(backend, *args, context=context, **options)
-    expected, expected_scores = reference.index_topk(*args, **options, return_scores=True)
-    np.testing.assert_array_equal(indices, expected)
-    np.testing.assert_array_equal(scores, expected_scores)
 
 
 @emulated
@@ -340,7 +291,16 @@ def two_requests(change):
         ("keys.key_ranges", {"key_ranges": ints([0, 9])}),
         ("keys.cache", {"cache": Cache(randn(4, 16, 32, dtype=FP8), scale=torch.ones(1, 32))}),
         ("keys.cache", {"cache": Cache(randn(4, 16, 16), rope=randn(4, 16, 16))}),
-        ("keys.indices", {"indices": ints([[0], [0]])}),
+        ("keys.index_mode", {"indices": ints([[0], [0]]), "index_mode": IndexMode.PHYSICAL}),
+        ("keys.indices", {"indices": ints([[[0], [1]], [[0], [1]]])}),
+        ("keys.page_table", {"indices": ints([[0], [0]]), "page_table": ints([[1, 2], [-1, 0]])}),
+        ("newest_blocks", {"indices": ints([[0], [0]]), "newest_blocks": 1}),
+        ("newest_blocks", {"newest_blocks": 5}),
+        ("newest_blocks", {"newest_blocks": -2}),
+        ("out", {"weights": None}),
+        ("rows", {"rows": torch.zeros(3, 4, dtype=torch.int32)}),
+        ("top_rows", {"top_rows": -1}),
+        ("top_rows", {"top_rows": 3, "rows": torch.zeros(2, 4, dtype=torch.int32)}),
         ("keys.page_table", {"page_table": ints([[[1, 2]], [[3, 0]]])}),
         ("top_k", {"top_k": 5}),
         ("top_k", {"top_k": -1}),

@@ -47,7 +47,8 @@ def test_the_callers_floating_point_mode_changes_nothing_and_is_kept(name):
 def test_subnormal_keys_are_ranked_alike_on_every_thread():
     call = (torch.randn(4, 4, 32), torch.rand(4, 4), KeyStream(1e-39 * torch.randn(4, 9000, 1, 32)), 50)
     expected = attnkit.index_topk(*call, context=Context(threads=1))
-    assert expected.max() > 1000
+    flushes = platform.machine() == "x86_64"  # then all scores tie
+    assert (expected.max() == 49) == flushes
     torch.set_flush_denormal(True)
     try:
         assert all(torch.equal(attnkit.index_topk(*call, context=Context(threads=n)), expected) for n in (1, 2, 3))

@@ -6,7 +6,7 @@ from typing import Any
 from .attention import gqa
 from .caches import merge
 from .case import Case, Workload
-from .index import index
+from .index import V41, index
 
 
 def _cliff(name: str, neighbour: str, build: Callable[..., Workload], shape: dict[str, Any], **changes: Any) -> Case:
@@ -23,6 +23,7 @@ def cases(device_type: str) -> list[Case]:
         _cliff("subnormal-index", "normal", index, indexer, storage="subnormal"),
         _cliff("merge", "close LSEs", merge, {"tokens": 256, "heads": 32, "width": 128}, gap=90),
         *(_cliff(f"index-{heads}-heads", "32 heads", index, indexer, heads=heads) for heads in (4, 16)),
+        _cliff("index-listed", "adjacent rows", index, V41 | {"rows": 8 * 2048}, rows=V41["rows"], listed=2048),
         _cliff("side-by-side", "apart", gqa, decode, side_by_side=True),
         _cliff("side-by-side-bnsd", "apart", gqa, decode | {"layout": "bnsd"}, side_by_side=True),
         *(_cliff(f"width-{n}", "width 128", gqa, decode, width=n, keys=3072 * 128 // n) for n in (192, 256)),

@@ -13,7 +13,7 @@ from .._types import Array, Compressor, Pairing
 from . import attention_peers
 from .case import Call, Case, Workload, row_error
 from .device import Device, to_host
-from .index import index_stage
+from .index import Search, index_stage
 from .machine import Run
 from .pages import Pages, attend, slots_of, tolerance
 from .rows import Rows, random_rows
@@ -76,7 +76,7 @@ def v4_layer(
         _compress_stage(device, compressed, width, 1, 2, transform=False),
         _compress_stage(device, keys, index_width, 1, 2, transform=fp8),
     ]
-    indexer = index_stage(device, keys, (1, index_heads, index_width), top_k, dtype)
+    indexer = index_stage(device, keys, (1, index_heads, index_width), Search(top_k), dtype)
     q, out = device.normal((requests, 1, heads, width)), device.empty((requests, 1, heads, width))
     sinks = device.put(device.rng.uniform(2, 6, heads), "float32")
     streams = recent.stream, replace(compressed.stream, indices=indexer.outputs[0])

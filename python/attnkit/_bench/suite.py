@@ -29,7 +29,18 @@ _WORDS = {
     "layout": tuple(layout.name.lower() for layout in Layout),
     "weights": ("float", "int8", "fp8"),
 }
-_MAY_BE_ZERO = ("page_size", "value_width", "window", "top_k", "shared", "q_rank", "rotary", "pairs")
+_MAY_BE_ZERO = (
+    "page_size",
+    "value_width",
+    "window",
+    "top_k",
+    "top_rows",
+    "listed",
+    "shared",
+    "q_rank",
+    "rotary",
+    "pairs",
+)
 
 
 class UsageError(Exception):

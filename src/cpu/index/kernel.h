@@ -6,34 +6,65 @@
 namespace attnkit::cpu {
 
 // Keys are scored this many at a time.
-constexpr int kIndexTile = 48;
-// Heads are padded to a multiple of this, and channels to a multiple of kIndexChannelBlock, in every kernel set.
-constexpr int kIndexHeadBlock = 32;
-constexpr int kIndexChannelBlock = 16;
-// Floats from one staged key to the next. It is no power of two, so that keys fall in different cache sets.
-constexpr int kStagedKeyPitch = kMaxIndexWidth + 16;
+constexpr int kIndexTile = 64;
+// The most queries that share a walk over the keys.
+constexpr int kMostGroupQueries = 16;
+// An array that is read or written in whole vectors has this much room beyond its end.
+constexpr int kSpareLanes = 16;
+// MXFP4 rows have this many groups of channels, each with a scale.
+constexpr int kMxfp4Groups = 4;
 
-// The best keys so far, in order of position. Both arrays have room for a vector beyond `room`.
+// The best blocks so far, in order of position.
 struct Shortlist {
   uint32_t* ranks = nullptr;
-  int32_t* positions = nullptr;
-  int room = 0;  // for a tile more than it keeps, at least
+  int32_t* blocks = nullptr;
   int count = 0;
+  int keep = 0;
+  int room = 0;             // for a tile more than it can keep, at least
+  uint32_t least_rank = 0;  // that a later block needs in order to matter
 };
 
-struct IndexScratch {
-  float* q = nullptr;        // padded heads times padded channels
-  float* weights = nullptr;  // padded heads
-  float* keys = nullptr;     // a tile
+// A head of a query, as a row of the products. Its size is no power of two, so that heads fall in different cache sets.
+struct alignas(64) PackedHead {
+  float words[kMaxIndexWidth];
+  float weight;
+  int query;  // in its group
+
+  // For MXFP4: what undoes the keys' bias in the sum of each group and then of a folded row, and the groups' scales.
+  int32_t corrections[kMxfp4Groups + 1];
+  float scales[kMxfp4Groups];
 };
 
-// Fills an empty list with the best problem.topk of some of the query's visible keys.
-template <KernelSet>
-void shortlist_keys(const IndexProblem& problem, const IndexQuery& query, Range positions, const IndexScratch& scratch,
-                    Shortlist& list);
+// Queries of one request that share a walk over the keys. They may stop at different positions.
+struct IndexGroup {
+  struct Member {
+    IndexQuery query;
+    int kept_from = 0;  // the first position of the blocks that outputs[0] always keeps
+    int exponent = 0;   // MXFP4: the largest of its scales
+    Shortlist lists[IndexProblem::kOutputs];
+  };
 
-// Drops all but the best `keep`.
+  Member members[kMostGroupQueries];
+  int size = 0;
+  SearchedKeys searched;
+  PackedHead* heads = nullptr;  // each member's in turn
+  bool folded = false;          // MXFP4: whether every head is also there with its scales in its codes
+  float* staging = nullptr;     // kIndexStaging floats
+};
+
+// For a tile of keys as a panel, and a vector's worth of them as rows.
+constexpr int kStagedKeyPitch = kMaxIndexWidth + 16;
+constexpr int kIndexStaging = kIndexTile * kMaxIndexWidth + 16 * kStagedKeyPitch;
+
 template <KernelSet>
-void prune_shortlist(Shortlist& list, int keep);
+void pack_queries(const IndexProblem& problem, IndexGroup& group);
+
+// Fills the members' empty lists with the best of some of the searched keys.
+template <KernelSet>
+void shortlist_keys(const IndexProblem& problem, IndexGroup& group, Range entries);
+
+// Adds the list of some later keys. After the last, drops all but the best.
+template <KernelSet>
+void join_shortlists(Shortlist& list, const Shortlist& later, bool last);
 
 }  // namespace attnkit::cpu

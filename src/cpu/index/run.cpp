@@ -1,8 +1,9 @@
-// A query's keys stream past a shortlist, so no row of scores is ever stored. When queries are few, their keys are cut
-// into pieces whose shortlists are then joined. Selection is exact, so the cuts do not show in the result.
+// Workers take pieces of groups as they become free. The shortlists of a group's pieces are joined in a second step.
 #include <algorithm>
+#include <span>
+#include <utility>
 
-#include "cpu/index/kernel.h"
+#include "cpu/index/division.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/runtime/workspace.h"
 
@@ -11,112 +12,238 @@ namespace {
 
 using namespace cpu;  // NOLINT(google-build-using-namespace)
 
-constexpr int kLeastPiece = 32 * kIndexTile;
-constexpr int kPiecesPerThread = 64;  // in all, which bounds the workspace
-constexpr int kSpareLanes = 16;
+constexpr int kOutputs = IndexProblem::kOutputs;
 
-struct Division {
-  int keep = 0;         // the most keys that a query lists
-  int least_piece = 0;  // in keys
-  int pieces = 1;       // the most for one query
+// Room for numbered lists of one output.
+class ListStore {
+ public:
+  ListStore() = default;
+  ListStore(WorkspaceLayout& layout, int keep, int room, int64_t lists)
+      : keep_(keep),
+        room_(room),
+        ranks_(layout.add<uint32_t>(room + kSpareLanes, lists)),
+        blocks_(layout.add<int32_t>(room + kSpareLanes, lists)) {}
 
-  Division(const IndexProblem& problem, int threads)
-      : keep(min_of(problem.topk, problem.keys.capacity)), least_piece(max_of(kLeastPiece, keep)) {
-    if (threads == 1 || problem.rows() == 0) return;
-    const int wanted = min_of(kPiecesPerThread * threads / problem.rows(), 4 * threads);
-    pieces = max_of(min_of(wanted, problem.keys.capacity / least_piece), 1);
+  Shortlist list(const Workspace& workspace, int64_t number, int count = 0) const {
+    return {workspace.get(ranks_, number), workspace.get(blocks_, number), count, keep_, room_};
   }
 
-  // Each piece must fill a list of its own before it can pass over keys, so there are no more than balance needs.
-  void fit_to_lengths(const IndexProblem& problem, int threads) {
-    int64_t keys = 0;
-    for (int row = 0; pieces > 1 && row < problem.rows(); ++row) keys += problem.query(row).visible.size();
-    least_piece = static_cast<int>(clamp_to<int64_t>(keys / (int64_t{8} * threads), least_piece, kMaxLength));
-  }
+ private:
+  int keep_ = 0;
+  int room_ = 0;
+  Region<uint32_t> ranks_;
+  Region<int32_t> blocks_;
+};
 
-  int pieces_of(const IndexQuery& query) const { return clamp_to(query.visible.size() / least_piece, 1, pieces); }
+struct Scratch {
+  WorkspaceLayout layout;
+  Region<PackedHead> heads;  // this and the next three are each worker's
+  Region<float> staging;
+  Region<int32_t> searched_blocks;
+  ListStore own[kOutputs];       // [worker, member]
+  ListStore finished[kOutputs];  // [group, piece, member], if there are pieces
+  Region<int> counts;            // of those, by output
 
-  Range piece(const IndexQuery& query, int index) const {
-    const auto cut = [&](int64_t i) { return static_cast<int>(query.visible.size() * i / pieces_of(query)); };
-    return {query.visible.begin + cut(index), query.visible.begin + cut(index + 1)};
+  Scratch(const IndexProblem& problem, const IndexDivision& division, int threads) {
+    const int64_t members = division.group_queries();
+    const int64_t piece_lists = division.pieces() > 1 ? division.groups() * division.pieces() * members : 0;
+    heads = layout.add<PackedHead>(members * problem.heads_per_list(), threads);
+    staging = layout.add<float>(kIndexStaging, threads);
+    searched_blocks = layout.add<int32_t>(problem.keys.topk, threads);
+    for (int i = 0; i < kOutputs; ++i) {
+      const IndexOutput& to = problem.outputs[i];
+      const int most = to.blocks_of({0, problem.most_keys()}).size();
+      const int keep = min_of(to.topk, most);
+      const auto room = static_cast<int>(min_of<int64_t>(2 * int64_t{keep} + 512, most + kIndexTile));
+      own[i] = {layout, keep, room, to.topk > 0 ? threads * members : 0};
+      finished[i] = {layout, keep, keep, to.topk > 0 ? piece_lists : 0};
+    }
+    counts = layout.add<int>(piece_lists * kOutputs);
   }
 };
 
-void append(Shortlist& list, const Shortlist& more) {
-  std::copy_n(more.ranks, more.count, list.ranks + list.count);
-  std::copy_n(more.positions, more.count, list.positions + list.count);
-  list.count += more.count;
+// A list may hold anything in any order, but ties and the result go by position.
+SearchedKeys sort_listed_blocks(const Stream& keys, const IndexQuery& query, int32_t* blocks) {
+  const Range seen = blocks_of(query.visible, keys.block_size);
+  int32_t* end = blocks;
+  for (int place = 0; place < query.places; ++place) {
+    const int64_t block = keys.listed(query.keys, query.token, place);
+    if (seen.contains(block)) *end++ = static_cast<int32_t>(block);
+  }
+  if (!std::is_sorted(blocks, end)) std::sort(blocks, end);
+  const auto count = static_cast<int>(std::unique(blocks, end) - blocks);
+  return SearchedKeys::in_blocks(blocks, count, keys.block_size, query.visible);
 }
 
-void store_list(const IndexProblem& problem, const IndexQuery& query, const Shortlist& list) {
-  for (int i = 0; i < list.count; ++i) problem.store(query, i, list.positions[i], score_of(list.ranks[i]));
-  for (int i = list.count; i < problem.topk; ++i) problem.store_padding(query, i);
+// Where the newest blocks begin that have a key to show.
+int first_kept_position(const IndexProblem& problem, const IndexQuery& query) {
+  const IndexOutput& to = problem.outputs[0];
+  const Mask& mask = problem.keys.mask;
+  const char* row = mask ? mask.row(query.keys.request, query.token, 0) : nullptr;
+  int first = query.visible.end;
+  for (int block = 0; block < to.newest && first > query.visible.begin; ++block) {
+    while (row && first > query.visible.begin + 1 && mask.term(row, first - 1) == -kInfinity) --first;
+    first = (first - 1) / to.block_size * to.block_size;
+  }
+  return first;
 }
+
+void store_list(const IndexProblem& problem, const IndexOutput& to, const IndexQuery& query, const Shortlist& list) {
+  for (int i = 0; i < list.count; ++i) problem.store(to, query, i, list.blocks[i], score_of(list.ranks[i]));
+  for (int i = list.count; i < to.topk; ++i) problem.store_padding(to, query, i);
+}
+
+void store_unranked(const IndexProblem& problem, const IndexQuery& query) {
+  for (const IndexOutput& to : problem.outputs) {
+    const Range blocks = to.blocks_of(query.visible);
+    for (int entry = 0; entry < to.topk; ++entry) problem.store_unranked(to, query, entry, blocks);
+  }
+}
+
+bool is_ranked(const IndexProblem& problem, const IndexQuery& query) {
+  return query.visible.size() > 0 && problem.needs_scores(query);
+}
+
+class Indexer {
+ public:
+  Indexer(const IndexProblem& problem, KernelSet set, const IndexDivision& division, const Scratch& scratch,
+          const Workspace& workspace)
+      : problem_(problem), set_(set), division_(division), scratch_(scratch), workspace_(workspace) {}
+
+  // Returns whether it left a piece to be joined.
+  bool rank_pieces(std::atomic<int64_t>& next, int worker) const {
+    IndexGroup group{.heads = workspace_.get(scratch_.heads, worker),
+                     .staging = workspace_.get(scratch_.staging, worker)};
+    bool any_cut = false;
+    int64_t gathered = -1;
+    for (int64_t item = 0; (item = next.fetch_add(1, std::memory_order_relaxed)) < items();) {
+      // The last tokens of a prompt see the most, so they go first.
+      const int64_t number = division_.groups() - 1 - item / division_.pieces();
+      const int piece = static_cast<int>(item % division_.pieces());
+      const int pieces = division_.pieces_of(number);
+      if (piece >= pieces) continue;
+      if (piece == 0) store_unranked_queries(number);
+      if (std::exchange(gathered, number) != number) gather(number, worker, group);
+      rank(group, IndexDivision::piece(group.searched.entries, piece, pieces), worker);
+      pieces == 1 ? store(group) : save(group, number, piece);
+      any_cut |= pieces > 1;
+    }
+    return any_cut;
+  }
+
+  int64_t joins() const { return division_.groups() * division_.group_queries() * kOutputs; }
+
+  void join(int64_t item, int worker) const {
+    const int output = static_cast<int>(item % kOutputs);
+    const int member = static_cast<int>(item / kOutputs % division_.group_queries());
+    const int64_t number = item / kOutputs / division_.group_queries();
+    const int pieces = problem_.outputs[output].topk > 0 ? division_.pieces_of(number) : 1;
+    if (pieces == 1) return;
+    int earlier = 0;
+    division_.for_each_query(number, [&](const IndexQuery& query) {
+      if (!is_ranked(problem_, query) || earlier++ != member) return;
+      Shortlist list = own_list(output, worker, 0);
+      for (int piece = 0; piece < pieces; ++piece) {
+        const int64_t at = piece_list(number, piece, member);
+        const Shortlist later = scratch_.finished[output].list(workspace_, at, piece_count(at, output));
+        ATTNKIT_KERNEL(set_, join_shortlists)(list, later, piece + 1 == pieces);
+      }
+      store_list(problem_, problem_.outputs[output], query, list);
+    });
+  }
+
+  int64_t items() const { return division_.groups() * division_.pieces(); }
+
+ private:
+  Shortlist own_list(int output, int worker, int member) const {
+    if (problem_.outputs[output].topk == 0) return {};
+    return scratch_.own[output].list(workspace_, int64_t{worker} * division_.group_queries() + member);
+  }
+  int64_t piece_list(int64_t group, int piece, int member) const {
+    return (group * division_.pieces() + piece) * division_.group_queries() + member;
+  }
+  int& piece_count(int64_t list, int output) const { return workspace_.get(scratch_.counts)[list * kOutputs + output]; }
+
+  void store_unranked_queries(int64_t number) const {
+    division_.for_each_query(number, [&](const IndexQuery& query) {
+      if (is_ranked(problem_, query)) return;
+      if (query.visible.size() > 0) return store_unranked(problem_, query);
+      for (const IndexOutput& to : problem_.outputs) store_list(problem_, to, query, {});
+    });
+  }
+
+  // The members are those of the group's queries that need scores.
+  void gather(int64_t number, int worker, IndexGroup& group) const {
+    group.size = 0;
+    group.searched = {};
+    division_.for_each_query(number, [&](const IndexQuery& query) {
+      if (!is_ranked(problem_, query)) return;
+      group.members[group.size++] = {query, first_kept_position(problem_, query)};
+      group.searched.entries = hull(group.searched.entries, query.visible);
+    });
+    if (group.size == 0) return;
+    if (problem_.keys.indices) {
+      int32_t* blocks = workspace_.get(scratch_.searched_blocks, worker);
+      group.searched = sort_listed_blocks(problem_.keys, group.members[0].query, blocks);
+    }
+    ATTNKIT_KERNEL(set_, pack_queries)(problem_, group);
+  }
+
+  void rank(IndexGroup& group, Range entries, int worker) const {
+    for (int member = 0; member < group.size; ++member) {
+      for (int i = 0; i < kOutputs; ++i) group.members[member].lists[i] = own_list(i, worker, member);
+    }
+    const FloatMode mode(Subnormals::kFlushed);
+    if (entries.size() > 0) ATTNKIT_KERNEL(set_, shortlist_keys)(problem_, group, entries);
+  }
+
+  void store(const IndexGroup& group) const {
+    for (const IndexGroup::Member& member : std::span(group.members, group.size)) {
+      for (int i = 0; i < kOutputs; ++i) store_list(problem_, problem_.outputs[i], member.query, member.lists[i]);
+    }
+  }
+
+  void save(const IndexGroup& group, int64_t number, int piece) const {
+    for (int member = 0; member < group.size; ++member) {
+      const int64_t at = piece_list(number, piece, member);
+      for (int i = 0; i < kOutputs; ++i) {
+        const Shortlist& list = group.members[member].lists[i];
+        if ((piece_count(at, i) = list.count) == 0) continue;
+        const Shortlist saved = scratch_.finished[i].list(workspace_, at);
+        std::copy_n(list.ranks, list.count, saved.ranks);
+        std::copy_n(list.blocks, list.count, saved.blocks);
+      }
+    }
+  }
+
+  const IndexProblem& problem_;
+  KernelSet set_;
+  const IndexDivision& division_;
+  const Scratch& scratch_;
+  const Workspace& workspace_;
+};
 
 }  // namespace
 
 CallInfo run(const CpuCall& call, const IndexProblem& problem) {
   const KernelSet set = kernel_set(call);
   const int threads = thread_count(call);
-  Division division(problem, threads);
-  const int keep = division.keep;
-  const int room = static_cast<int>(min_of<int64_t>(2 * int64_t{keep} + 512, problem.keys.capacity + kIndexTile));
-  const int64_t items = int64_t{problem.rows()} * division.pieces;
-  const size_t padded_heads = round_up(problem.heads, kIndexHeadBlock);
+  IndexDivision division(problem, threads);
+  const Scratch scratch(problem, division, threads);
+  const CallInfo info{problem.has_mxfp4_keys() ? kernel_name<"index_mxfp4">(set) : kernel_name<"index">(set),
+                      scratch.layout.bytes()};
+  if (call.context.stage != Stage::kRun || !problem.has_entries()) return info;
 
-  WorkspaceLayout layout;
-  const auto q = layout.add<float>(padded_heads * round_up(problem.width, kIndexChannelBlock), threads);
-  const auto weights = layout.add<float>(padded_heads, threads);
-  const auto keys = layout.add<float>(size_t{kIndexTile} * kStagedKeyPitch, threads);
-  const auto ranks = layout.add<uint32_t>(room + kSpareLanes, threads);
-  const auto positions = layout.add<int32_t>(room + kSpareLanes, threads);
-  const auto piece_ranks = layout.add<uint32_t>(keep, division.pieces > 1 ? items : 0);
-  const auto piece_positions = layout.add<int32_t>(keep, division.pieces > 1 ? items : 0);
-  const auto piece_counts = layout.add<int>(division.pieces > 1 ? items : 0);
-  const CallInfo info{kernel_name<"index">(set), layout.bytes()};
-  if (call.context.stage != Stage::kRun || problem.topk == 0) return info;
-
-  const Workspace workspace(call, layout);
-  division.fit_to_lengths(problem, threads);
-  const auto own_list = [&](int worker) {
-    return Shortlist{workspace.get(ranks, worker), workspace.get(positions, worker), room};
-  };
-  const auto piece_list = [&](int64_t item, int count) {
-    return Shortlist{workspace.get(piece_ranks, item), workspace.get(piece_positions, item), keep, count};
-  };
-
-  const auto shortlist = ATTNKIT_KERNEL(set, shortlist_keys);
+  const Workspace workspace(call, scratch.layout);
+  division.fit_to_lengths();
+  const Indexer indexer(problem, set, division, scratch, workspace);
+  std::atomic<int64_t> next = 0;
   std::atomic<bool> any_cut = false;
-  parallel_for(call, threads, items, [&](int64_t item, int worker) {
-    const IndexQuery query = problem.query(static_cast<int>(item / division.pieces));
-    const int piece = static_cast<int>(item % division.pieces);
-    if (piece >= division.pieces_of(query)) return;
-    if (!problem.needs_scores(query)) {
-      for (int entry = 0; entry < problem.topk; ++entry) problem.store_unranked(query, entry);
-      return;
-    }
-    Shortlist list = own_list(worker);
-    const IndexScratch scratch{workspace.get(q, worker), workspace.get(weights, worker), workspace.get(keys, worker)};
-    shortlist(problem, query, division.piece(query, piece), scratch, list);
-    if (division.pieces_of(query) == 1) return store_list(problem, query, list);
-    Shortlist kept = piece_list(item, 0);
-    append(kept, list);
-    workspace.get(piece_counts)[item] = kept.count;
-    any_cut.store(true, std::memory_order_relaxed);
+  run_workers(call, static_cast<int>(min_of<int64_t>(threads, indexer.items())), [&](int worker) {
+    if (indexer.rank_pieces(next, worker)) any_cut.store(true, std::memory_order_relaxed);
   });
-
-  const auto prune = ATTNKIT_KERNEL(set, prune_shortlist);
-  parallel_for(call, threads, any_cut ? problem.rows() : 0, [&](int64_t row, int worker) {
-    const IndexQuery query = problem.query(static_cast<int>(row));
-    if (division.pieces_of(query) == 1) return;
-    Shortlist list = own_list(worker);
-    for (int piece = 0; piece < division.pieces_of(query); ++piece) {
-      const int64_t item = row * division.pieces + piece;
-      append(list, piece_list(item, workspace.get(piece_counts)[item]));
-      prune(list, keep);
-    }
-    store_list(problem, query, list);
-  });
+  parallel_for(call, threads, any_cut ? indexer.joins() : 0,
+               [&](int64_t item, int worker) { indexer.join(item, worker); });
   return info;
 }
 

@@ -1,5 +1,7 @@
 // Exact top-k of a row of ranks by one block. Histograms of one digit after another find the cut, and two more passes
 // list what makes it, in order. Atomics only count, so the result does not depend on timing.
+#include <bit>
+
 #include "cuda/index/batch.h"
 #include "cuda/runtime/ptx.cuh"
 
@@ -12,6 +14,7 @@ constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kBinsPerThread = kBins / kThreads;
 constexpr int kLoads = 8;  // in flight, for each thread
+constexpr int kMostPoolingBlocks = 2048;
 
 // The selected ranks: those whose `mask` bits are above `prefix`, and the first `ties` of those equal to it.
 struct Cut {
@@ -128,64 +131,101 @@ __device__ __forceinline__ void select(const uint32_t* ranks, int count, int kee
   });
 }
 
-__device__ __forceinline__ bool is_long(const IndexBatch& batch, int count) {
-  return batch.segments > 0 && count > 2 * batch.segment;
-}
-
-__global__ void __launch_bounds__(kThreads) nominate_kernel(IndexBatch batch, int topk) {
+// A block's rank is that of its best key. `lanes`, a power of two, share a block.
+__global__ void __launch_bounds__(kThreads)
+    pool_kernel(IndexProblem problem, IndexBatch batch, IndexOutput to, IndexRanks pooled, int lanes) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int64_t row = blockIdx.x;
-  const int count = batch.queries[row].visible.size();
-  const int first = static_cast<int>(blockIdx.y) * batch.segment;
-  if (!is_long(batch, count) || first >= count) return;
-  const int64_t to = (row * batch.segments + blockIdx.y) * topk;
-  select(batch.ranks + row * batch.pitch + first, min_of(batch.segment, count - first), topk,
+  if (!problem.needs_scores(batch.queries[row])) return;
+  const Range keys = batch.searched[row].entries;
+  const Range blocks = to.blocks_of(keys);
+  const uint32_t* const ranks = batch.ranks + row * batch.pitch;
+  const int lane = ptx::thread_index() % lanes;
+  const int at_once = kThreads / lanes;
+  for (int first = static_cast<int>(blockIdx.y) * at_once; first < blocks.size();
+       first += static_cast<int>(gridDim.y) * at_once) {
+    const int place = first + ptx::thread_index() / lanes;
+    const int begin = min_of(blocks.begin + place, blocks.end - 1) * to.block_size;
+    const Range own = intersect({begin, begin + to.block_size}, keys);
+    uint32_t best = place >= blocks.size() - to.newest ? kKeptRank : 0;
+    for (int key = own.begin + lane; key < own.end; key += lanes) best = max_of(best, ranks[key - keys.begin]);
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+      best = max_of(best, __shfl_xor_sync(~0U, best, distance));
+    if (lane == 0 && place < blocks.size()) pooled.ranks[row * pooled.pitch + place] = best;
+  }
+}
+
+__device__ __forceinline__ bool is_long(const IndexRanks& from, int count) {
+  return from.segments > 0 && count > 2 * from.segment;
+}
+
+__global__ void __launch_bounds__(kThreads) nominate_kernel(IndexBatch batch, IndexOutput to, IndexRanks from) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const int64_t row = blockIdx.x;
+  const int count = to.blocks_of(batch.searched[row].entries).size();
+  const int first = static_cast<int>(blockIdx.y) * from.segment;
+  if (!is_long(from, count) || first >= count) return;
+  const int64_t candidates = (row * from.segments + blockIdx.y) * to.topk;
+  select(from.ranks + row * from.pitch + first, min_of(from.segment, count - first), to.topk,
          [&](int entry, int place, uint32_t rank) {
-           batch.candidate_ranks[to + entry] = rank;
-           batch.candidate_places[to + entry] = first + place;
+           from.candidate_ranks[candidates + entry] = rank;
+           from.candidate_places[candidates + entry] = first + place;
          });
 }
 
-__global__ void __launch_bounds__(kThreads) select_kernel(IndexProblem problem, IndexBatch batch) {
+__global__ void __launch_bounds__(kThreads)
+    select_kernel(IndexProblem problem, IndexBatch batch, IndexOutput to, IndexRanks from) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int64_t row = blockIdx.x;
   const int thread = ptx::thread_index();
   const IndexQuery query = batch.queries[row];
-  const int topk = problem.topk;
+  const SearchedKeys searched = batch.searched[row];
+  const Range blocks = to.blocks_of(searched.entries);
+  const int topk = to.topk;
   if (!problem.needs_scores(query)) {
-    for (int entry = thread; entry < topk; entry += kThreads) problem.store_unranked(query, entry);
+    for (int entry = thread; entry < topk; entry += kThreads) problem.store_unranked(to, query, entry, blocks);
     return;
   }
-  int count = query.visible.size();
-  const uint32_t* ranks = batch.ranks + row * batch.pitch;
+  int count = blocks.size();
+  const uint32_t* ranks = from.ranks + row * from.pitch;
   const int32_t* places = nullptr;
-  if (is_long(batch, count)) {
-    count = count / batch.segment * topk + min_of(count % batch.segment, topk);
-    ranks = batch.candidate_ranks + row * batch.segments * topk;
-    places = batch.candidate_places + row * batch.segments * topk;
+  if (is_long(from, count)) {
+    count = count / from.segment * topk + min_of(count % from.segment, topk);
+    ranks = from.candidate_ranks + row * from.segments * topk;
+    places = from.candidate_places + row * from.segments * topk;
   }
 
   // The list is finished in a pass of its own, where all threads can look up places and slots at once.
-  const auto entry_of = [&](int entry) { return problem.out.at<int32_t>(query.keys.request, query.token, entry); };
+  const auto entry_of = [&](int entry) {
+    return to.indices.at<int32_t>(query.keys.request, query.token, query.list, entry);
+  };
   select(ranks, count, topk, [&](int entry, int place, uint32_t /*rank*/) { *entry_of(entry) = place; });
   __syncthreads();
   for (int entry = thread; entry < topk; entry += kThreads) {
     if (entry >= count) {
-      problem.store_padding(query, entry);
+      problem.store_padding(to, query, entry);
       continue;
     }
     const int place = clamp_to(*entry_of(entry), 0, count - 1);  // it has been in the caller's memory
-    problem.store(query, entry, query.visible.begin + (places ? places[place] : place), score_of(ranks[place]));
+    const int block = searched.position(blocks.begin + (places ? places[place] : place));
+    problem.store(to, query, entry, block, score_of(ranks[place]));
   }
 }
 
 }  // namespace
 
-void select_keys(const Gpu& gpu, const IndexProblem& problem, const IndexBatch& batch) {
-  gpu.launch(nominate_kernel, {dim3(batch.rows, batch.segments), kThreads, 0, true}, batch, problem.topk);
-  gpu.launch(select_kernel, {dim3(batch.rows), kThreads, 0, true}, problem, batch);
+void select_blocks(const Gpu& gpu, const IndexProblem& problem, const IndexBatch& batch, const IndexOutput& to,
+                   const IndexRanks& from) {
+  if (!to.lists_best_keys()) {
+    const auto lanes = static_cast<int>(std::bit_floor<unsigned>(min_of(to.block_size, 32)));
+    const int splits = min_of(ceil_div(from.pitch, kThreads / lanes), ceil_div(kMostPoolingBlocks, batch.rows));
+    gpu.launch(pool_kernel, {dim3(batch.rows, splits), kThreads, 0, true}, problem, batch, to, from, lanes);
+  }
+  gpu.launch(nominate_kernel, {dim3(batch.rows, from.segments), kThreads, 0, true}, batch, to, from);
+  gpu.launch(select_kernel, {dim3(batch.rows), kThreads, 0, true}, problem, batch, to, from);
 }
 
 }  // namespace attnkit::cuda

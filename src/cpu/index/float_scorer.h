@@ -1,0 +1,139 @@
+// Scores keys of any format as floats, or as pairs of bfloat16 where those hold both sides exactly.
+#pragma once
+
+#include "cpu/index/product.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+template <Operands kOperands>
+class FloatScorer {
+  using Product = HeadProduct<kOperands>;
+  static constexpr bool kPairs = kOperands == Operands::kPairs;
+  static constexpr int kStepChannels = channels_per_word(kOperands);
+
+ public:
+  // Leaves a head's channels, which are floats, as the product takes them.
+  static void pack(const IndexProblem& problem, IndexGroup& group) {
+    const int channels = padded_width(problem);
+    for (int i = 0; i < group.size * problem.heads_per_list(); ++i) {
+      float* words = group.heads[i].words;
+      for (int c = problem.width; c < channels; ++c) words[c] = 0;
+      pack_words(kOperands, words, channels);
+    }
+  }
+
+  FloatScorer(const IndexProblem& problem, const IndexGroup& group)
+      : part_(problem.keys.keys.main),
+        queries_(group.size),
+        rows_(group.staging + kIndexTile * kMaxIndexWidth),
+        channels_(padded_width(problem)),
+        one_scale_(part_.group_shift == kWholeRow),
+        adjacent_(one_scale_ && part_.contiguous() && part_.width == channels_),
+        product_(problem, group, channels_ / kStepChannels) {}
+
+  void score(const KeyTile& tile, const KeyTile& next, TileScores& scores) {
+    float scales[kIndexTile];
+    const bool scaled = one_scale_ && part_.scaling != Scaling::kNone;
+    const bool plain = scaled ? load_scales(tile, scales) && adjacent_ : adjacent_;
+    product_.lookahead().aim(next);
+    for (int first = 0; first < tile.count; first += Product::kKeys) {
+      for (int key = first; key < first + Product::kKeys; key += kLanes) {
+        float* to = product_.panel() + key - first;
+        if (plain) {
+          with_type(part_.codes.dtype, [&]<DType kType>() { transpose_keys<kType>(tile.rows + key, to); });
+        } else {
+          decode_keys(tile, key, scaled ? scales : nullptr, to);
+        }
+      }
+      product_.score(scores, first, [](const PackedHead& /*head*/) { return Floats{}; });
+      for (int query = 0; scaled && query < queries_; ++query) {
+        for (int key = first; key < first + Product::kKeys; key += kLanes) {
+          store(&scores[query][key], load(&scores[query][key]) * abs(load(scales + key)));
+        }
+      }
+    }
+  }
+
+ private:
+  static int padded_width(const IndexProblem& problem) { return round_up(problem.width, kIndexSteps * kStepChannels); }
+
+  // Returns whether none is negative.
+  bool load_scales(const KeyTile& tile, float* scales) const {
+    const DType type = part_.scales.dtype;
+    if (type == DType::kFloat32) {
+      for (int key = 0; key < kIndexTile; ++key) scales[key] = load_as<float>(tile.scales[key]);
+    } else {
+      for (int key = 0; key < kIndexTile; ++key) {
+        scales[key] = part_.scales ? load_scale(tile.scales[key], type) : part_.uniform_scale;
+      }
+    }
+    Ints negative{};
+    for (int key = 0; key < kIndexTile; key += kLanes) negative |= load(scales + key) < 0;
+    return !any(negative);
+  }
+
+  // A vector of steps of one key.
+  template <DType kType>
+  ATTNKIT_INLINE static Floats load_steps(const char* from) {
+    if constexpr (!kPairs) {
+      return load<kType>(from);
+    } else if constexpr (kType == DType::kFloat8E4M3) {
+      return bits_as<Floats>(load_float8_as_bfloat16(from));
+    } else if constexpr (kType == DType::kInt8) {
+      return bits_as<Floats>(round_to_bfloat16(load<kType>(from), load<kType>(from + kLanes)));
+    } else {
+      return load(from);
+    }
+  }
+
+  // Makes kLanes keys columns of the panel.
+  template <DType kType>
+  void transpose_keys(const char* const* rows, float* to) const {
+    const int channels = channels_;
+    if constexpr (!kPairs && kType == DType::kBFloat16) {  // in pairs, which halves the shuffles
+      for (int c = 0; channels % (2 * kLanes) == 0; c += 2 * kLanes) {
+        if (c == channels) return;
+        Words square[kLanes];
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = load_as<Words>(rows[i] + c * kSizeOf<kType>);
+        transpose(square);
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          store(to + (c + 2 * i) * Product::kKeys, low_halves(square[i]));
+          store(to + (c + 2 * i + 1) * Product::kKeys, high_halves(square[i]));
+        }
+      }
+    }
+    for (int c = 0; c < channels; c += kLanes * kStepChannels, to += kLanes * Product::kKeys) {
+      pack_panel([&](int i) ATTNKIT_INLINE_LAMBDA { return load_steps<kType>(rows[i] + c * kSizeOf<kType>); }, to,
+                 Product::kKeys);
+    }
+  }
+
+  // The same for any keys. A scale's sign cannot pass the rectifier, so it goes with the codes.
+  void decode_keys(const KeyTile& tile, int first, const float* scales, float* to) const {
+    const char* rows[kLanes];
+    for (int i = 0; i < kLanes; ++i) {
+      float* row = rows_ + int64_t{i} * kStagedKeyPitch;
+      rows[i] = reinterpret_cast<const char*>(first + i < tile.count ? row : rows_);
+      if (i > 0 && first + i >= tile.count) continue;
+      RowPart key = tile.alone(part_, first + i);
+      if (one_scale_) key.scales = {};
+      key.uniform_scale = scales && scales[first + i] < 0 ? -1 : 1;
+      decode_part(key, {0, 0}, 0, row);
+      for (int c = part_.width; c < channels_; ++c) row[c] = 0;
+      pack_words(kOperands, row, channels_);
+    }
+    transpose_keys<kPairs ? DType::kBFloat16 : DType::kFloat32>(rows, to);
+  }
+
+  const RowPart& part_;
+  const int queries_;
+  float* const rows_;  // for keys on their way to the panel
+  const int channels_;
+  const bool one_scale_;  // for each key, which then applies to its score
+  const bool adjacent_;   // whether a key can be loaded in whole vectors
+  Product product_;
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

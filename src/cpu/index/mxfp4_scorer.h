@@ -1,0 +1,236 @@
+// Scores MXFP4 keys against MXFP4 queries with int8 products. Doubled, a code is an integer up to 12, so a byte holds
+// it shifted left by up to 3. A row whose four scales are within that factor of 8 is therefore *folded*: its scales go
+// into its codes, and a dot product is one integer sum. Other rows take a sum for each group, and add those as floats.
+//
+// Both ways count in units of an eighth of each row's largest scale. There the floats' sum is exact for rows that could
+// be folded, so a key's score does not depend on which way its neighbours make it take. The units are multiplied out
+// last, so a tiny scale on one side is not flushed before it meets a huge one on the other.
+#pragma once
+
+#include "cpu/index/product.h"
+#include "cpu/isa/bytes.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+// Lanes of two vectors in turn, from lane kFirst of each.
+template <int kFirst>
+constexpr int interleaved(int i) {
+  return kFirst + i / 2 + i % 2 * kLanes;
+}
+
+class Mxfp4Scorer {
+  using Product = HeadProduct<Operands::kQuads>;
+  static constexpr int kRowWords = 16;  // of eight codes. Each gives a step of even channels, and one of odd channels
+  static constexpr int kSteps = 2 * kRowWords;
+  static constexpr int kGroupSteps = kSteps / kMxfp4Groups;
+  static constexpr int kMostShift = 3;
+  static constexpr int kNanExponent = 255;
+  static constexpr int kUnitsShift = 2 * (kMostShift + 1);  // from a product of codes to one of units
+  static constexpr int kVectors = Product::kVectors;
+
+ public:
+  // Quantises each head's channels, and leaves them folded, and then as they are.
+  static void pack(const IndexProblem& problem, IndexGroup& group) {
+    group.folded = kHasByteDot;
+    const int count = problem.heads_per_list();
+    for (int query = 0; query < group.size; ++query) {
+      PackedHead* heads = group.heads + int64_t{query} * count;
+      int* tops = reinterpret_cast<int*>(group.staging);
+      int& exponent = group.members[query].exponent = 0;
+      for (int i = 0; i < count; ++i) {
+        tops[i] = pack_head(problem.keys.keys.main, heads[i], group.folded);
+        exponent = max_of(exponent, tops[i]);
+      }
+      for (int i = 0; i < count; ++i) {
+        heads[i].weight *= powers_of_two(splat(tops[i] - exponent - kUnitsShift))[0];
+        if (exponent == kNanExponent) heads[i].weight = bits_as<float>(kNanBits);
+      }
+    }
+  }
+
+  Mxfp4Scorer(const IndexProblem& problem, const IndexGroup& group) : group_(group), product_(problem, group, kSteps) {}
+
+  void score(const KeyTile& tile, const KeyTile& next, TileScores& scores) {
+    uint32_t exponents[kIndexTile];
+    for (int key = 0; key < kIndexTile; ++key) exponents[key] = load_as<uint32_t>(tile.scales[key]);
+    product_.lookahead().aim(next);
+    for (int first = 0; first < tile.count; first += Product::kKeys) {
+      Scales scales[kVectors];
+      Ints signs{};
+      for (int v = 0; v < kVectors; ++v) {
+        scales[v] = Scales(load_as<Words>(exponents + first + v * kLanes));
+        for (const Ints shift : scales[v].shifts) signs |= shift;
+      }
+      const bool folded = kHasByteDot && group_.folded && !any(signs < 0);
+      for (int v = 0; v < kVectors; ++v) {
+        const char* const* rows = tile.rows + first + v * kLanes;
+        float* to = product_.panel() + v * kLanes;
+        folded ? transpose_keys<true>(rows, scales[v], to) : transpose_keys<false>(rows, scales[v], to);
+      }
+      if (folded) {
+        product_.score(scores, first, [](const PackedHead& head) { return splat(head.corrections[kMxfp4Groups]); });
+      } else {
+        score_by_groups(scales, scores, first);
+      }
+      for (int query = 0; query < group_.size; ++query) {
+        for (int v = 0; v < kVectors; ++v) {
+          apply_units(scales[v].top, group_.members[query].exponent, &scores[query][first + v * kLanes]);
+        }
+      }
+    }
+  }
+
+ private:
+  // Of a row in each lane: its largest exponent, and each group's from its units.
+  struct Scales {
+    Ints top;
+    Ints shifts[kMxfp4Groups];
+
+    Scales() = default;
+    ATTNKIT_INLINE explicit Scales(Words exponents) : top{} {
+      for (int group = 0; group < kMxfp4Groups; ++group) {
+        shifts[group] = bits_as<Ints>(exponents >> 8 * group & 0xFF);
+        top = top < shifts[group] ? shifts[group] : top;
+      }
+      for (Ints& shift : shifts) shift += kMostShift - top;
+    }
+  };
+
+  // For exponents up to 127. Those below the normal range give 0.
+  ATTNKIT_INLINE static Floats powers_of_two(Ints exponents) {
+    return bits_as<Floats>((exponents < -127 ? Ints{} : exponents + 127) << 23);
+  }
+
+  // The low nibble of each byte as an integer, shifted left, plus a bias.
+  template <uint8_t kBias>
+  ATTNKIT_INLINE static Words widen(Words nibbles, Ints shifts) {
+    // 12 is added so that nothing is negative while whole words are shifted.
+    static constexpr uint8_t kDoubled[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    const auto by = bits_as<Words>(shifts);
+    const Words shifted = look_up_bytes(kDoubled, nibbles & 0x0F0F0F0F) << by;
+    return bits_as<Words>(bits_as<Bytes>(shifted) + (kBias - bits_as<Bytes>(0x0C0C0C0C << by)));
+  }
+
+  // Returns the head's largest exponent, and clears `folded` if it cannot be folded.
+  static int pack_head(RowPart format, PackedHead& head, bool& folded) {
+    uint32_t codes[kRowWords];
+    uint32_t exponents = 0;
+    format.codes.data = reinterpret_cast<char*>(codes);
+    format.scales.data = reinterpret_cast<char*>(&exponents);
+    encode_part(format, {0, 0}, 0, head.words);
+
+    const Scales scales(splat(exponents));
+    int32_t shifts[kRowWords];
+    for (int group = 0; group < kMxfp4Groups; ++group) {
+      const int shift = scales.shifts[group][0];
+      folded &= shift >= 0;
+      head.scales[group] = powers_of_two(splat(shift))[0];
+      for (int i = 0; i < kGroupSteps / 2; ++i) shifts[group * kGroupSteps / 2 + i] = max_of(shift, 0);
+    }
+    for (int word = 0; word < kRowWords; word += kLanes) {
+      const auto nibbles = load_as<Words>(codes + word);
+      const auto put = [&](float* to, Ints by) {
+        const Words even = widen<0>(nibbles, by);
+        const Words odd = widen<0>(nibbles >> 4, by);
+        store_as(to, shuffle<interleaved<0>>(even, odd));
+        store_as(to + kLanes, shuffle<interleaved<kLanes / 2>>(even, odd));
+      };
+      put(head.words + 2 * word, load_as<Ints>(shifts + word));
+      put(head.words + kSteps + 2 * word, Ints{});
+    }
+
+    int32_t& whole = head.corrections[kMxfp4Groups] = 0;
+    for (int group = 0; group < kMxfp4Groups; ++group) {
+      const auto* bytes = reinterpret_cast<const int8_t*>(head.words + kSteps + group * kGroupSteps);
+      int sum = 0;
+      for (int c = 0; c < 4 * kGroupSteps; ++c) sum += bytes[c];
+      head.corrections[group] = -sum * int{kByteDotBias};
+      whole += head.corrections[group] * (1 << shifts[group * kGroupSteps / 2]);
+    }
+    return scales.top[0];
+  }
+
+  // Makes kLanes keys columns of the panel.
+  template <bool kFolded>
+  static void transpose_keys(const char* const* rows, const Scales& scales, float* to) {
+    ATTNKIT_UNROLL
+    for (int first = 0; first < kRowWords; first += kLanes) {
+      Words square[kLanes];
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kLanes; ++i) square[i] = load_as<Words>(rows[i] + first * sizeof(uint32_t));
+      transpose(square);
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        const int step = 2 * (first + i);
+        const Ints shifts = kFolded ? scales.shifts[step / kGroupSteps] : Ints{};
+        store_as(to + step * Product::kKeys, widen<kByteDotBias>(square[i], shifts));
+        store_as(to + (step + 1) * Product::kKeys, widen<kByteDotBias>(square[i] >> 4, shifts));
+      }
+    }
+  }
+
+  void score_by_groups(const Scales (&scales)[kVectors], TileScores& scores, int key) {
+    Floats factors[kMxfp4Groups][kVectors];
+    for (int group = 0; group < kMxfp4Groups; ++group) {
+      for (int v = 0; v < kVectors; ++v) factors[group][v] = powers_of_two(scales[v].shifts[group]);
+    }
+    product_.for_each_block([&]<int kHeads>(const PackedHead* heads) __attribute__((noinline)) {
+      Floats dots[kHeads][kVectors];
+      for (int group = 0; group < kMxfp4Groups; ++group) {
+        product_.lookahead().turn();
+        Ints sums[kHeads][kVectors];
+        multiply_group(heads, group, sums);
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kHeads * kVectors; ++i) {
+          const int head = i / kVectors;
+          const int v = i % kVectors;
+          const Floats share = to_floats(sums[head][v]) * heads[head].scales[group];
+          dots[head][v] = multiply_add(share, factors[group][v], group == 0 ? Floats{} : dots[head][v]);
+        }
+      }
+      product_.weigh(dots, heads, scores, key);
+    });
+  }
+
+  // Without a dot product of bytes, a group's sums are kept as int16, which 16 products of 140 and 12 fit.
+  template <int kHeads>
+  ATTNKIT_INLINE void multiply_group(const PackedHead* heads, int group, Ints (&sums)[kHeads][kVectors]) const {
+    const Rows<> left{heads->words + kSteps + group * kGroupSteps, sizeof(PackedHead) / sizeof(float)};
+    const Panel right{product_.panel() + group * kGroupSteps * Product::kKeys, Product::kKeys};
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kHeads * kVectors; ++i) {
+      sums[i / kVectors][i % kVectors] = kHasByteDot ? splat(heads[i / kVectors].corrections[group]) : Ints{};
+    }
+    ATTNKIT_UNROLL
+    for (int step = 0; step < kGroupSteps; ++step) {
+      Words columns[kVectors];
+      ATTNKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) columns[v] = bits_as<Words>(right(step, v));
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kHeads * kVectors; ++i) {
+        const auto word = bits_as<Words>(left(i / kVectors, step));
+        Ints& sum = sums[i / kVectors][i % kVectors];
+        sum = pinned(kHasByteDot ? dot_bytes(columns[i % kVectors], word, sum)
+                                 : bits_as<Ints>(bits_as<Shorts>(sum) + multiply_bytes(columns[i % kVectors], word)));
+      }
+    }
+    ATTNKIT_UNROLL
+    for (int i = 0; i < (kHasByteDot ? 0 : kHeads * kVectors); ++i) {
+      Ints& sum = sums[i / kVectors][i % kVectors];
+      sum = dot_shorts(bits_as<Words>(sum), splat(0x10001U), splat(heads[i / kVectors].corrections[group]));
+    }
+  }
+
+  // Multiplies by the largest scales of each key and of the query. Their product may be beyond a float.
+  ATTNKIT_INLINE static void apply_units(Ints key_exponents, int query_exponent, float* scores) {
+    const Ints exponents = key_exponents + (min_of(query_exponent, kNanExponent - 1) - 2 * 127);
+    const Ints half = exponents >> 1;
+    const Floats scaled = load(scores) * powers_of_two(half) * powers_of_two(exponents - half);
+    store(scores, key_exponents == kNanExponent ? bits_as<Floats>(splat(kNanBits)) : scaled);
+  }
+
+  const IndexGroup& group_;
+  Product product_;
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA

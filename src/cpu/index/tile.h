@@ -1,0 +1,129 @@
+// Finds a group's keys a tile at a time, and a tile ahead, so that they can be prefetched.
+#pragma once
+
+#include "cpu/index/kernel.h"
+#include "cpu/rows/codec.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA {
+
+struct KeyTile {
+  const char* rows[kIndexTile + kSpareLanes];  // beyond `count`, they repeat the first key
+  const char* scales[kIndexTile + kSpareLanes];
+  int32_t positions[kIndexTile + kSpareLanes];
+  float terms[kIndexTile];  // if there is a mask
+  int count = 0;
+
+  // A key as the only slot of a cache.
+  RowPart alone(RowPart part, int key) const {
+    part.codes.data = const_cast<char*>(rows[key]);
+    part.scales.data = const_cast<char*>(scales[key]);
+    return part;
+  }
+};
+
+class KeyWalk {
+ public:
+  KeyWalk(const Stream& stream, const IndexGroup& group, Range entries)
+      : stream_(stream),
+        query_(group.members[0].query),
+        searched_(group.searched),
+        mask_(stream.mask ? stream.mask.row(query_.keys.request, query_.token, 0) : nullptr),
+        rest_(entries) {}
+
+  // Takes the next keys that the mask does not hide.
+  void fill(KeyTile& tile) {
+    tile.count = 0;
+    while (tile.count < kIndexTile && rest_.size() > 0) {
+      const int first = searched_.position(rest_.begin);
+      const int size = searched_.block_size;
+      Range keys{first, first + (searched_.blocks ? min_of(size - rest_.begin % size, rest_.size()) : rest_.size())};
+      if (mask_) keys.begin = first_shown(keys);
+      rest_.begin += keys.begin - first;
+      if (keys.size() > 0) rest_.begin += take(keys, tile);
+    }
+    for (int key = tile.count; tile.count > 0 && key < kIndexTile; ++key) {
+      tile.rows[key] = tile.rows[0];
+      tile.scales[key] = tile.scales[0];
+      tile.positions[key] = kMaxLength;
+      tile.terms[key] = 0;
+    }
+  }
+
+ private:
+  // The first of some keys that the mask does not hide, or their end.
+  int first_shown(Range keys) const {
+    const Mask& mask = stream_.mask;
+    const bool flags = mask.terms.dtype == DType::kBool;
+    const int64_t stride = mask.terms.stride[3];
+    for (; keys.size() > 0 && mask.term(mask_, keys.begin) == -kInfinity; ++keys.begin) {
+      for (float terms[kLanes]; keys.size() > kLanes; keys.begin += kLanes) {
+        load_floats(mask_ + (keys.begin + 1) * stride, flags ? DType::kInt8 : mask.terms.dtype, stride, kLanes, terms);
+        if (const uint32_t shown = lane_bits(load(terms) != (flags ? 0 : -kInfinity)))
+          return keys.begin + 1 + __builtin_ctz(shown);
+      }
+    }
+    return keys.begin;
+  }
+
+  // Adds the first of some keys, up to the end of a page or of the tile, or a hidden key. Returns how many.
+  ATTNKIT_INLINE int take(Range keys, KeyTile& tile) const {
+    using Addresses = intptr_t __attribute__((vector_size(kVectorBytes)));
+    constexpr int kAddresses = kVectorBytes / sizeof(intptr_t);
+    const RowPart& part = stream_.keys.main;
+    const Slot slot = stream_.locate(query_.keys, keys.begin);
+    const int first = tile.count;
+    int count = min_of(min_of(keys.size(), stream_.keys.page_size - slot.offset), kIndexTile - first);
+    for (int i = 0; mask_ && i < count; ++i) {
+      if ((tile.terms[first + i] = stream_.mask.term(mask_, keys.begin + i)) == -kInfinity) count = i;
+    }
+    const auto spread = [&](const View& view, const char** to) {
+      const int64_t stride = view.stride[1];
+      Addresses at{};
+      for (int i = 0; i < kAddresses; ++i) at[i] = i;
+      at = at * stride + reinterpret_cast<intptr_t>(view.at(slot.page, slot.offset));
+      for (int i = 0; i < count; i += kAddresses, at += kAddresses * stride) store_as(to + i, at);
+    };
+    spread(part.codes, tile.rows + first);
+    spread(part.scales, tile.scales + first);
+    for (int i = 0; i < count; i += kLanes) store_as(tile.positions + first + i, keys.begin + i + lane_indices());
+    tile.count = first + count;
+    return count;
+  }
+
+  const Stream& stream_;
+  const IndexQuery& query_;
+  const SearchedKeys searched_;
+  const char* const mask_;
+  Range rest_;
+};
+
+// Spreads the prefetches of a tile over the turns of the products before it.
+class Lookahead {
+ public:
+  Lookahead(const RowPart& part, int turns)
+      : bytes_(static_cast<int>(part.bytes(part.width))), scaled_(part.scales), keys_(ceil_div(kIndexTile, turns)) {}
+
+  void aim(const KeyTile& tile) {
+    tile_ = &tile;
+    done_ = 0;
+  }
+
+  // A loop works on a copy, which can live in registers.
+  ATTNKIT_INLINE void follow(const Lookahead& copy) { done_ = copy.done_; }
+
+  ATTNKIT_INLINE void turn() {
+    for (const int stop = min_of(done_ + keys_, tile_->count); done_ < stop; ++done_) {
+      for (int byte = 0; byte < bytes_; byte += 64) prefetch(tile_->rows[done_] + byte);
+      if (scaled_) prefetch(tile_->scales[done_]);
+    }
+  }
+
+ private:
+  const int bytes_;
+  const bool scaled_;
+  const int keys_;  // in a turn
+  const KeyTile* tile_ = nullptr;
+  int done_ = 0;
+};
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA
