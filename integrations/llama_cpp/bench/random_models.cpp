@@ -1,5 +1,6 @@
 #include "random_models.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <deque>
