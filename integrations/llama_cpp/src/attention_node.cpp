@@ -43,6 +43,8 @@ Tensor AttentionNode::result() const { return view(out, {3, 2, 1, 0}); }
 
 AttentionOptions AttentionNode::options(std::vector<float>& slopes) const {
   AttentionOptions options{.scale = scale, .softcap = softcap, .cycle_mask_heads = true};
+  // As ggml does beside such keys, so that the products can be taken in integers.
+  options.quantise_q = k.type == GGML_TYPE_Q8_0 || k.type == GGML_TYPE_Q4_0;
   if (sinks) options.sinks = view(*sinks, {0});
   if (mask) options.mask = slice(view(*mask, {3, 1, 2, 0}), 1, 0, tokens());
   if (mask && max_bias > 0) {

@@ -117,17 +117,15 @@ TEST_P(Models, GiveStocksLogits) {
   const std::vector<float> actual = converse(new_context(*model, setting).get(), edits);
   const std::string log = testing::internal::GetCapturedStderr();
   for (const std::string& note : setting.notes) EXPECT_THAT(log, HasSubstr(note));
-  EXPECT_THAT(llama_log, testing::ContainsRegex("graph splits += 1\n"));
+  EXPECT_THAT(llama_log, HasSubstr("splits = 1,"));
+  EXPECT_THAT(llama_log, Not(HasSubstr("disabled")));
 
   // The logits have a variance of 1. Stock rounds queries to the keys' type, and both round the next layer's keys.
-  const float tolerance = setting.cache == GGML_TYPE_F16 ? 2e-3F : 3e-2F;
+  const float tolerance = ggml_is_quantized(setting.cache) ? 3e-2F : 1e-3F;
   ASSERT_EQ(actual.size(), expected.size());
-  float worst = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
     ASSERT_NEAR(actual[i], expected[i], tolerance) << "token " << i / kVocabulary;
-    worst = std::max(worst, std::abs(actual[i] - expected[i]));
   }
-  printf("worst %g\n", worst);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Models, testing::ValuesIn(kSettings), [](const auto& info) { return info.param.name; });
