@@ -41,6 +41,13 @@ OPTIONS = {
     "heads-in-two-blocks": Recipe(gqa, [300], [3], heads=144, causal=True, **BY_HEAD),
     "lists-too-long-to-join": Recipe(gqa, [900], [20], causal=True, **lists(400, 2, differing=0.01)),
     "split-among-threads": Recipe(gqa, [9000], [2], causal=True, **lists(150, 37, differing=0.1)),
+    "convoy": Recipe(gqa, [4000, 700], [300, 64], heads=24, causal=True, sample=50, **lists(3, 100, (2,), invalid=0.2)),
+    "convoy-of-few-rows": Recipe(
+        gqa, [1200], [150], window=(900, 9), alibi_slopes=uniform(0, 0.1, "heads"), sinks=SINKS, **lists(3, 65)
+    ),
+    "convoy-int8": Recipe(
+        gqa, [3000], [70], heads=40, int8_q="token", cache={"dtype": INT8, "scale": "head"}, **lists(2, 64)
+    ),
     "one-list-with-a-head-axis": Recipe(gqa, [300], [5], **lists(20, 8, (1,))),
     "no-entries": Recipe(gqa, [300], [5], sinks=SINKS, emulated=True, **lists(0, 8)),
     "lens": Recipe(gqa, [300], [9], index_lens=uniform(-2, 23, "tokens", dtype=torch.int32), **BY_HEAD),
@@ -89,14 +96,15 @@ def test_strided_lists(backend):
     assert same_bits(case.but(indices=spread).run(backend), case.run(backend))
 
 
-def test_bits_depend_on_neither_threads_nor_the_batch_nor_a_plan(backend):
-    case = gqa([5000, 300], [9, 70], causal=True, batch_invariant=True, **lists(100, 16, (2,), differing=0.1))
+@pytest.mark.parametrize("listing", [lists(100, 16, (2,), differing=0.1), lists(4, 64)], ids=["joined", "convoy"])
+def test_bits_depend_on_neither_threads_nor_the_batch_nor_a_plan(listing, backend):
+    case = gqa([3000, 300], [70, 9], heads=24, causal=True, batch_invariant=True, **listing)
     whole, given = case.run(backend, threads=1), case.arguments
     assert all(same_bits(case.run(backend, threads=threads), whole) for threads in (2, 7))
     plan = attnkit.make_plan(case.operator, **case.but(indices=given["indices"] * 0).on(backend))
     assert same_bits(case.but(plan=plan).run(backend), whole)
-    first = {name: given[name][:count] for name, count in (("q", 9), ("indices", 9), ("page_table", 1), ("kv_lens", 1))}
-    assert same_bits(case.but(**first, cu_seqlens_q=ints([0, 9])).run(backend)[:2], [x[:9] for x in whole[:2]])
+    first = {name: given[name][:count] for name, count in (("q", 70), ("indices", 70), ("page_table", 1), ("kv_lens", 1))}
+    assert same_bits(case.but(**first, cu_seqlens_q=ints([0, 70])).run(backend)[:2], [x[:70] for x in whole[:2]])
 
 
 REFUSALS = {

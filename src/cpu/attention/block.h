@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention/blocked.h"
+#include "cpu/attention/convoy.h"
 #include "cpu/attention/listed_keys.h"
 #include "cpu/attention/seen_keys.h"
 #include "cpu/attention/streamed.h"
@@ -92,6 +93,53 @@ struct BlockRows {
       } else if (has_general_lists(problem.streams[i])) {
         listed[i].set(problem, i, block.request, block.tokens, which, block.kv_heads.begin);
         entries[i] = {0, listed[i].count()};
+      }
+    }
+  }
+
+  // For one KV head and stream, after set(). The stride is always one at which a score's sum takes the same order.
+  void set(const AttentionProblem& problem, const Block& block, int first_token, const Convoy::Party& party) {
+    const int group = problem.group();
+    real_rows = party.count * group;
+    is_streamed = false;
+    slices = slices_per_head = 1;
+    columns = stride = blocked::stride_for(max_of(real_rows, (blocked::Shape::kVectors / 2 + 1) * kLanes));
+    for (int index = 0, member = 0, head = 0; index < stride; ++index) {
+      const Convoy::Leg& leg = party.legs[member];
+      const Selection selections[2] = {{leg.position, leg.keys, leg.keys}};
+      rows[index] = {block.request, block.tokens.first + first_token + leg.token, block.kv_heads.begin * group + head};
+      is_padding[index] = index >= real_rows;
+      set_columns(problem, index, selections);
+      if (index + 1 < real_rows && ++head == group) {
+        head = 0;
+        ++member;
+      }
+    }
+  }
+
+  // Keeps the real rows as operands, one after another, for pack_kept_queries.
+  void keep_queries(const AttentionProblem& problem, const Runs& runs, float* kept) const {
+    alignas(kCacheLine) float words[kRunWidth];
+    for (int row = 0; row < real_rows; ++row) {
+      for (const Run& run : runs) {
+        load_query(problem, rows[row], run, words);
+        memcpy(kept + row * runs.words() + run.first_word, words, run.words() * sizeof(float));
+      }
+    }
+  }
+
+  void pack_kept_queries(const Convoy& convoy, const Convoy::Party& party, const Runs& runs, float* packed) const {
+    const int words = runs.words();
+    const float* kept[kBlockRows];
+    for (int member = 0, group = real_rows / party.count; member < party.count; ++member) {
+      for (int head = 0; head < group; ++head)
+        kept[member * group + head] = convoy.queries(party.legs[member].token) + head * words;
+    }
+    for (int row = real_rows; row < stride; ++row) kept[row] = kept[0];
+    for (int first = 0; first < stride; first += kLanes) {
+      for (int word = 0; word < words; word += kLanes) {
+        blocked::pack_queries([&](int i) { return load(kept[first + i] + word); }, first, stride,
+                              packed + word * stride);
       }
     }
   }

@@ -17,9 +17,8 @@ class Worker {
     if (task.padding.size() > 0) return clear_padding(task);
     block_.set(problem_, schedule_, task.block);
     heads_ = task.block.kv_heads;
-    pairs_ = kHasPairDot && !block_.is_streamed && loader_.weighs_pairs();
-    tile_size_ = block_.is_streamed ? streamed::kTile : pairs_ ? blocked::kPairTile : blocked::kTile;
-    plan_sweep();
+    if (task.convoy.size() > 0) return run_convoy(task);
+    choose_tiles();
     second_stream_ = round_up(block_.entries[0].size(), kSegmentUnit);
     segments_ = segment_count(int64_t{block_.entries[0].size()} + block_.entries[1].size(), task.block.row_blocks);
 
@@ -38,7 +37,7 @@ class Worker {
   }
 
  private:
-  Partial partial_at(float* memory) const { return {memory, block_, problem_.value_width}; }
+  Partial partial_at(float* memory) const { return {memory, block_.padded_rows(), problem_.value_width}; }
   Partial own_partial(int level) const { return partial_at(schedule_.own_partial(index_, level)); }
 
   // A place counts the block's entries through both streams. The second stream starts on a tile's boundary.
@@ -49,6 +48,12 @@ class Worker {
   int64_t place_after(int64_t place) const {
     place += tile_size_;
     return place >= block_.entries[0].size() ? max_of(place, second_stream_) : place;
+  }
+
+  void choose_tiles() {
+    pairs_ = kHasPairDot && !block_.is_streamed && loader_.weighs_pairs();
+    tile_size_ = block_.is_streamed ? streamed::kTile : pairs_ ? blocked::kPairTile : blocked::kTile;
+    plan_sweep();
   }
 
   // Where a streamed block's keys and values are one run each, it reads every line once and in order. Prefetches then
@@ -77,7 +82,8 @@ class Worker {
     const KeySpan& span = block_.spans[tile.stream];
     tile.cut = false;
     tile.masked = static_cast<bool>(stream.mask);
-    if (has_general_lists(stream)) {
+    tile.joined = has_general_lists(stream);
+    if (tile.joined) {
       const auto taken = block_.listed[tile.stream].take(entries, tile.positions, {tile.owners[0], tile.owners[1]});
       tile.cut = !taken.by_all;
       tile.take_positions(stream, span, taken.count);
@@ -134,14 +140,79 @@ class Worker {
         place = place_after(place);
         Prefetches prefetches = fetch(place, end, fetched_[current ^ 1]);
         if (place >= end && segments.size() == segments_) fetch_outputs(prefetches);
-        if (const Tile& tile = fetched_[current]; tile.count > 0) {
-          block_.is_streamed ? consume_streamed(tile, partial, prefetches) : consume_blocked(tile, partial, prefetches);
-        }
-        prefetches.finish();
+        consume(fetched_[current], partial, prefetches);
       }
       softmax_.finish(partial);
       for (int carry = done; carry % 2 == 0; carry /= 2, --level) stacked(level - 1).merge(stacked(level));
     }
+  }
+
+  void run_convoy(const Task& task) {
+    Convoy convoy(problem_, block_.spans[0], task.block.tokens, task.convoy, schedule_.convoy_memory(index_));
+    const auto alone = [&](int token) {
+      const Convoy::Leg leg{.token = token};
+      block_.set(problem_, task.block, task.convoy.begin, {&leg, 1});
+      return partial_of(convoy, token);
+    };
+    for (int token = 0; token < task.convoy.size(); ++token) {
+      alone(token).clear();
+      block_.keep_queries(problem_, loader_.keys(0), convoy.queries(token));
+    }
+    choose_tiles();
+    visit_blocks(task, convoy);
+    for (int token = 0; token < task.convoy.size(); ++token)
+      alone(token).store_results(problem_, block_, loader_.values(0));
+  }
+
+  Partial partial_of(const Convoy& convoy, int token) const {
+    return {convoy.partial(token), problem_.group(), problem_.value_width};
+  }
+
+  void visit_blocks(const Task& task, Convoy& convoy) {
+    const Stream& stream = problem_.streams[0];
+    const int step = round_up(ceil_div(stream.block_size, ceil_div(stream.block_size, tile_size_)), Softmax::kKeys);
+    int furthest = 0;  // of the keys that have been asked for
+    const auto fetch = [&](const Convoy::Party& party, int first, Tile& tile) {
+      const Range keys = intersect({first, first + step}, party.keys);
+      tile.stream = 0;
+      tile.joined = tile.masked = false;
+      tile.cut = keys.end > party.common.end;
+      tile.take_range(stream, block_.spans[0], keys);
+      const Prefetches prefetches = keys.end > furthest ? spans_.add(stream, tile, heads_, lead_) : spans_.restart();
+      furthest = max_of(furthest, keys.end);
+      return prefetches;
+    };
+    Convoy::Party party = convoy.next();
+    fetch(party, party.keys.begin, fetched_[0]).finish();
+    for (int current = 0; party.count > 0;) {
+      const Convoy::Party next = convoy.next();
+      block_.set(problem_, task.block, task.convoy.begin, party);
+      block_.pack_kept_queries(convoy, party, loader_.keys(0), queries_);
+      const Partial partial = own_partial(0);
+      partial.clear();
+      softmax_.start();
+      for (int first = party.keys.begin; first < party.keys.end; first += step, current ^= 1) {
+        const bool last = first + step >= party.keys.end;
+        Prefetches prefetches =
+            fetch(last ? next : party, last ? next.keys.begin : first + step, fetched_[current ^ 1]);
+        for (int i = 0; first == party.keys.begin && i < party.count; ++i)
+          spans_.add(prefetches, convoy.partial(party.legs[i].token), convoy.partial_bytes());
+        for (int i = 0; last && i < next.count; ++i)
+          spans_.add(prefetches, convoy.queries(next.legs[i].token), problem_.group() * loader_.keys(0).words() * 4);
+        consume(fetched_[current], partial, prefetches);
+      }
+      softmax_.finish(partial);
+      for (int i = 0; i < party.count; ++i)
+        partial_of(convoy, party.legs[i].token).merge(partial, i * problem_.group());
+      party = next;
+    }
+  }
+
+  void consume(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+    if (tile.count > 0) {
+      block_.is_streamed ? consume_streamed(tile, partial, prefetches) : consume_blocked(tile, partial, prefetches);
+    }
+    prefetches.finish();
   }
 
   ScoreStep score_step(const Tile& tile, const Run& run, Range heads, int slice, float* scores) {

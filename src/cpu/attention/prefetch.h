@@ -93,10 +93,16 @@ class SpanQueue {
     return {spans_, spans_ + due_};
   }
 
+  // In place of a tile that is at hand already.
+  Prefetches restart() {
+    count_ = due_ = 0;
+    return {spans_, spans_};
+  }
+
   // Adds memory that is due at once.
-  void add(Prefetches& due, const char* at, int64_t bytes) {
+  void add(Prefetches& due, const void* at, int64_t bytes) {
     if (due_ < count_ || count_ == kCapacity) return;
-    spans_[count_++] = span_at(at, bytes);
+    spans_[count_++] = span_at(static_cast<const char*>(at), bytes);
     due.last = spans_ + (due_ = count_);
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/attention/convoy.h"
 #include "cpu/attention/listed_keys.h"
 
 namespace attnkit::cpu {
@@ -49,6 +50,11 @@ int most_heads_per_block(const AttentionProblem& problem, int rows) {
   return ceil_div(problem.kv_heads, ceil_div(problem.kv_heads, room));
 }
 
+// The tasks that a KV head's rows make, before any cut of their keys.
+int64_t row_tasks(const RowCut& cut, const Schedule::Share& share) {
+  return ceil_div<int64_t>(cut.blocks(), max_of(share.convoy_tokens, 1));
+}
+
 // The multiply-adds of one KV head of one block, with an allowance for reading keys and for starting.
 double head_cost(const AttentionProblem& problem, const RowCut& cut, int keys) {
   return (cut.widest() + double{kRowsWorthOfReading}) * (keys + 32.0) * (problem.key_width + problem.value_width);
@@ -74,14 +80,14 @@ int segment_count(int64_t keys, int64_t row_blocks) {
 
 Schedule::Regions Schedule::lay_out(const AttentionProblem& problem, int threads, WorkspaceLayout& layout) {
   const int head_rows = padded_rows(RowCut(problem, problem.queries.extent).widest());
-  const auto rows = static_cast<size_t>(min_of(head_rows * problem.kv_heads, kBlockRows));
-  const size_t partial = size_t{2} * kBlockRows + rows * round_up(problem.value_width, kRunWidth);
+  const size_t partial = partial_floats(min_of(head_rows * problem.kv_heads, kBlockRows), problem.value_width);
   const int shared = threads > 1 ? threads * kSharedPartialsPerThread : 0;
   return {.entries = layout.add<PlanEntry>(problem.queries.requests),
           .shares = layout.add<Share>(problem.queries.requests),
           .arrivals = layout.add<std::atomic<int>>(shared),
           .shared_partials = layout.add<float>(partial, shared),
           .own_partials = layout.add<float>(partial, static_cast<size_t>(threads) * kTreeLevels),
+          .convoys = layout.add<float>(Convoy::floats(problem), threads),
           .shared_count = shared};
 }
 
@@ -110,12 +116,19 @@ Schedule::Schedule(const AttentionProblem& problem, const Summaries& summaries, 
     const RowCut cut(problem, tokens.used, apart);
     Share share{tasks_, request,  entries[i].heads_apart ? 1 : most_heads_per_block(problem, cut.widest()),
                 1,      partials, apart};
-    const auto blocks = [&] { return cut.blocks() * ceil_div(problem.kv_heads, share.heads_per_block); };
+    const auto blocks = [&] { return row_tasks(cut, share) * ceil_div(problem.kv_heads, share.heads_per_block); };
 
     // Tasks shrink as the work runs out, so that the threads finish together.
     const double grain = max_of(max_of(remaining / 2, total / 16) / threads, kLeastTask);
+    if (const int least = apart ? Convoy::least_tokens(problem, request) : 0; least > 0) {
+      const double fitting =
+          clamp_to<double>(grain / 2 / head_cost(problem, cut, keys), least, Convoy::most_tokens(problem));
+      share.convoy_tokens = ceil_div(tokens.used, ceil_div(tokens.used, static_cast<int>(fitting)));
+      share.heads_per_block = 1;
+    }
     const auto too_large = [&] {
-      return threads > 1 && head_cost(problem, cut, keys) * share.heads_per_block > grain * share.parts;
+      return threads > 1 && share.convoy_tokens == 0 &&
+             head_cost(problem, cut, keys) * share.heads_per_block > grain * share.parts;
     };
     const auto fits = [&](int64_t parts) { return blocks() * parts <= regions.shared_count - partials; };
     while (too_large() && share.parts < segment_count(keys, cut.blocks()) && fits(int64_t{2} * share.parts)) {
@@ -147,7 +160,8 @@ bool Schedule::take(Task& task) {
   const TokenSpan tokens = problem_.queries.span(share.request);
   const RowCut cut(problem_, tokens.used, share.tokens_apart);
   task = {.block = {.request = share.request, .tokens = tokens}};
-  const int64_t computing = cut.blocks() * ceil_div(problem_.kv_heads, share.heads_per_block) * share.parts;
+  const int64_t by_rows = row_tasks(cut, share);
+  const int64_t computing = by_rows * ceil_div(problem_.kv_heads, share.heads_per_block) * share.parts;
   if (index >= computing) {
     const int first = tokens.used + static_cast<int>(index - computing) * kPaddingTokensPerTask;
     task.padding = {first, min_of(first + kPaddingTokensPerTask, tokens.owned)};
@@ -158,9 +172,14 @@ bool Schedule::take(Task& task) {
   if (share.parts > 1) task.first_partial = share.first_partial + static_cast<int>(index) - task.part;
   index /= share.parts;
   // Neighbouring tasks read the same KV heads, and under a causal mask the last rows take longest.
-  const int first_head = static_cast<int>(index / cut.blocks()) * share.heads_per_block;
+  const int first_head = static_cast<int>(index / by_rows) * share.heads_per_block;
   task.block.kv_heads = {first_head, min_of(first_head + share.heads_per_block, problem_.kv_heads)};
-  cut.locate(cut.blocks() - 1 - index % cut.blocks(), task.block);
+  index = by_rows - 1 - index % by_rows;
+  if (share.convoy_tokens > 0) {
+    index *= share.convoy_tokens;
+    task.convoy = intersect({static_cast<int>(index), static_cast<int>(index) + share.convoy_tokens}, {0, tokens.used});
+  }
+  cut.locate(index, task.block);
   return true;
 }
 
@@ -169,6 +188,8 @@ bool Schedule::arrive(const Task& task, int parts) {
 }
 
 float* Schedule::shared_partial(int index) const { return workspace_.get(regions_.shared_partials, index); }
+
+float* Schedule::convoy_memory(int worker) const { return workspace_.get(regions_.convoys, worker); }
 
 float* Schedule::own_partial(int worker, int level) const {
   return workspace_.get(regions_.own_partials, worker * kTreeLevels + level);

@@ -23,6 +23,11 @@ constexpr int kRunWidth = 64;
 // What some rows of one KV head take of a block's kBlockRows, on any kernel set.
 ATTNKIT_INLINE constexpr int padded_rows(int rows) { return round_up(rows, rows <= 8 ? 4 : 16); }
 
+// A partial result: two numbers for each of a block's rows, and the weighted values of those that are there.
+ATTNKIT_INLINE constexpr int64_t partial_floats(int rows, int value_width) {
+  return 2 * kBlockRows + rows * round_up(value_width, kRunWidth);
+}
+
 // In a block's cost, reading a key counts as multiplying it by this many rows.
 constexpr int kRowsWorthOfReading = 8;
 
@@ -54,6 +59,8 @@ struct Task {
   int parts = 1;
   int part = 0;
   int first_partial = 0;
+
+  Range convoy;  // if not empty, the task takes these tokens as a Convoy, and the block is the first one's
 };
 
 class Schedule {
@@ -66,6 +73,7 @@ class Schedule {
     int parts = 1;
     int first_partial = 0;
     bool tokens_apart = false;
+    int convoy_tokens = 0;
   };
 
   // The memory of a call, from shapes alone.
@@ -75,6 +83,7 @@ class Schedule {
     Region<std::atomic<int>> arrivals;
     Region<float> shared_partials;
     Region<float> own_partials;
+    Region<float> convoys;
     int shared_count = 0;
   };
   static Regions lay_out(const AttentionProblem& problem, int threads, WorkspaceLayout& layout);
@@ -95,6 +104,7 @@ class Schedule {
   // Room for the result of a block over some of its keys.
   float* shared_partial(int index) const;
   float* own_partial(int worker, int level) const;
+  float* convoy_memory(int worker) const;
 
  private:
   const AttentionProblem& problem_;

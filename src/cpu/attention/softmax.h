@@ -9,8 +9,8 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 // exp(score - r) * value.
 class Partial {
  public:
-  Partial(float* memory, const BlockRows& block, int value_width)
-      : memory_(memory), rows_(block.padded_rows()), runs_(ceil_div(value_width, kRunWidth)) {}
+  Partial(float* memory, int rows, int value_width)
+      : memory_(memory), rows_(rows), runs_(ceil_div(value_width, kRunWidth)) {}
 
   float* references() const { return memory_; }
   float* totals() const { return memory_ + kBlockRows; }
@@ -25,22 +25,23 @@ class Partial {
     memset(values(0, 0), 0, sizeof(float) * runs_ * rows_ * kRunWidth);
   }
 
-  void merge(const Partial& later) const {
+  // Row 0 here is row `first` of the later result.
+  void merge(const Partial& later, int first = 0) const {
     alignas(kCacheLine) float own_factors[kBlockRows];
     alignas(kCacheLine) float later_factors[kBlockRows];
     for (int row = 0; row < rows_; row += kLanes) {
-      const Floats largest = max(load(references() + row), load(later.references() + row));
+      const Floats largest = max(load(references() + row), load(later.references() + first + row));
       const Floats own = exp(load(references() + row) - finite_reference(largest));
-      const Floats other = exp(load(later.references() + row) - finite_reference(largest));
+      const Floats other = exp(load(later.references() + first + row) - finite_reference(largest));
       store(references() + row, largest);
-      store(totals() + row, multiply_add(load(totals() + row), own, load(later.totals() + row) * other));
+      store(totals() + row, multiply_add(load(totals() + row), own, load(later.totals() + first + row) * other));
       store(own_factors + row, own);
       store(later_factors + row, other);
     }
     for (int run = 0; run < runs_; ++run) {
       for (int row = 0; row < rows_; ++row) {
         float* to = values(run, row);
-        const float* from = later.values(run, row);
+        const float* from = later.values(run, first + row);
         const Floats own = splat(own_factors[row]);
         const Floats other = splat(later_factors[row]);
         for (int c = 0; c < kRunWidth; c += kLanes)
@@ -105,8 +106,7 @@ class Softmax {
     const int keys = round_up(tile.count, kKeys);
     if (tile.stream == 0) modify(tile, slice, scores);
     if (tile.masked) add_mask(tile, slice, scores);
-    if (tile.cut)
-      problem_.streams[tile.stream].indices ? hide_unlisted(tile, slice, scores) : hide(tile, slice, scores);
+    if (tile.cut) tile.joined ? hide_unlisted(tile, slice, scores) : hide(tile, slice, scores);
     for (int i = tile.count * block_.stride; i < keys * block_.stride; i += streamed::kRows) {
       for (int row = 0; row < streamed::kRows; ++row) scores[i + row] = -kInfinity;
     }

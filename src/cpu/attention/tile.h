@@ -65,6 +65,7 @@ struct Tile {
   int stream = 0;
   int count = 0;        // of keys
   bool cut = false;     // whether a row's range may leave out some of them
+  bool joined = false;  // whether `owners` says which, and not the ranges
   bool masked = false;  // whether the mask may hide some, or add to their scores
   int positions[kMaxTile + kLanes];
   uint32_t owners[2][kMaxTile + kLanes];  // from ListedKeys
