@@ -172,9 +172,19 @@ bool hides_from_all_heads(const Mask& mask, const char* row, Range keys) {
   return true;
 }
 
+bool has_every_page(const Stream& stream, const KeySpan& span, int columns) {
+  for (int column = 0; column < columns; ++column) {
+    if (!Range{0, stream.keys.pages}.contains(stream.table.integer(span.request, span.kv_head, column))) return false;
+  }
+  return true;
+}
+
 // Only the pages of selected rows must exist, so that those behind a window can be freed.
 void check_pages(const Argument& given, const Stream& stream, const KeySpan& span, const TokenSpan& queries) {
   const int page_size = stream.keys.page_size;
+  // This runs on one thread, and a prompt's lists are far longer than its table.
+  const int all_columns = ceil_div(span.length, max_of(page_size, 1));
+  if (all_columns < int64_t{queries.used} * (stream.topk + 1) && has_every_page(stream, span, all_columns)) return;
   Range checked;  // columns; neighbouring queries select nearly the same ones
   for (int i = 0; i < queries.used; ++i) {
     const auto [position, visible, entries] = stream.select(span, queries, i);

@@ -19,7 +19,7 @@ int64_t token_floats_of(const AttentionProblem& problem) {
 
 bool may_form(const AttentionProblem& problem, int tokens) {
   const Stream& stream = problem.streams[0];
-  return stream.block_size >= kLeastBlock && !stream.mask && tokens_may_share(problem) && tokens >= kMaxSegments &&
+  return stream.block_size >= kLeastBlock && !stream.mask && tokens_may_share(problem) && tokens >= kManyRowBlocks &&
          stream.topk > 0 && segment_count(stream.block_size, tokens) == 1;
 }
 

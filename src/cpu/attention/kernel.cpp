@@ -29,9 +29,11 @@ class Worker {
     reduce_segments({task.part * segments_ / parts, (task.part + 1) * segments_ / parts}, result);
     if (parts == 1) return result.store_results(problem_, block_, loader_.values(0));
 
-    if (!schedule_.arrive(task, parts)) return;
+    // Of two siblings, the later to finish merges them and goes on up the tree.
     for (int reach = 1; reach < parts; reach *= 2) {
-      for (int part = 0; part < parts; part += 2 * reach) shared(part).merge(shared(part + reach));
+      const int left = task.part / (2 * reach) * (2 * reach);
+      if (!schedule_.arrives_second(task.first_partial + left + reach)) return;
+      shared(left).merge(shared(left + reach));
     }
     shared(0).store_results(problem_, block_, loader_.values(0));
   }

@@ -71,8 +71,8 @@ int segment_count(int64_t keys, int64_t row_blocks) {
   constexpr int64_t kShortest = 256;  // below this, merging costs too much
   int segments = 1;
   for (; segments < kMaxSegments; segments *= 2) {
-    const bool feeds_threads = row_blocks * segments < kMaxSegments;
-    const bool worth_merging = keys / segments >= 2 * max_of<int64_t>(kShortest, int64_t{32} * segments);
+    const bool feeds_threads = row_blocks < kManyRowBlocks && row_blocks * segments < kMaxSegments;
+    const bool worth_merging = keys / segments >= 2 * kShortest;
     if (keys / segments <= kLongest && !(feeds_threads && worth_merging)) break;
   }
   return segments;
@@ -121,8 +121,11 @@ Schedule::Schedule(const AttentionProblem& problem, const Summaries& summaries, 
     // Tasks shrink as the work runs out, so that the threads finish together.
     const double grain = max_of(max_of(remaining / 2, total / 16) / threads, kLeastTask);
     if (const int least = apart ? Convoy::least_tokens(problem, request) : 0; least > 0) {
+      // Small convoys waste products, but less than idle threads would.
+      const double for_each_thread = 1.0 * tokens.used * problem.kv_heads / threads * total / request_cost(cut, keys);
       const double fitting =
-          clamp_to<double>(grain / 2 / head_cost(problem, cut, keys), least, Convoy::most_tokens(problem));
+          std::clamp<double>(grain / 2 / head_cost(problem, cut, keys),
+                             std::clamp<double>(for_each_thread + 1, 1, least), Convoy::most_tokens(problem));
       share.convoy_tokens = ceil_div(tokens.used, ceil_div(tokens.used, static_cast<int>(fitting)));
       share.heads_per_block = 1;
     }
@@ -183,8 +186,8 @@ bool Schedule::take(Task& task) {
   return true;
 }
 
-bool Schedule::arrive(const Task& task, int parts) {
-  return workspace_.get(regions_.arrivals)[task.first_partial].fetch_add(1, std::memory_order_acq_rel) == parts - 1;
+bool Schedule::arrives_second(int partial) {
+  return workspace_.get(regions_.arrivals)[partial].fetch_add(1, std::memory_order_acq_rel) == 1;
 }
 
 float* Schedule::shared_partial(int index) const { return workspace_.get(regions_.shared_partials, index); }

@@ -14,8 +14,11 @@
 namespace attnkit::cpu {
 
 constexpr int kBlockRows = 64;
-constexpr int kTreeLevels = 7;
+constexpr int kTreeLevels = 9;
 constexpr int kMaxSegments = 1 << (kTreeLevels - 1);
+
+// A request with this many blocks of rows needs no cut of its keys to keep threads busy.
+constexpr int kManyRowBlocks = 64;
 
 // Rows are processed this many channels at a time.
 constexpr int kRunWidth = 64;
@@ -98,8 +101,9 @@ class Schedule {
   // False once all tasks are taken.
   bool take(Task& task);
 
-  // Says that a subtree is done. True for the last of a block's `parts` to arrive, which then sees all their results.
-  bool arrive(const Task& task, int parts);
+  // Says that one of two sibling subtrees is done, of which the right one starts at this shared partial. True for the
+  // second to arrive, which then sees both results.
+  bool arrives_second(int partial);
 
   // Room for the result of a block over some of its keys.
   float* shared_partial(int index) const;
