@@ -3,9 +3,9 @@
 
 #include "cpu/attention/blocked.h"
 #include "cpu/attention/convoy.h"
+#include "cpu/attention/digits.h"
 #include "cpu/attention/listed_keys.h"
 #include "cpu/attention/seen_keys.h"
-#include "cpu/attention/streamed.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -158,6 +158,8 @@ struct BlockRows {
           if (!is_streamed) blocked::pack_queries(load_row, first % stride, stride, to);
           for (int i = 0; is_streamed && i < at_once; ++i) store(to + i * kLanes, load_row(i));
         }
+        for (int c = 0; is_streamed && digits::suit(problem, run) && c < run.width; c += digits::kBlock)
+          digits::pack(slice + (run.first_word + c) * stride, problem.streams[0].keys.main.nibbles);
       }
     }
   }

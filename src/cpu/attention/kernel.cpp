@@ -257,10 +257,13 @@ class Worker {
 
   void consume_streamed(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
     const auto scores = [&](int slice) { return scores_ + slice * streamed::kScorePitch; };
-    for_each_sweep(
-        loader_.streamed_keys(tile.stream), [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
-          streamed::score(run.operands, score_step(tile, run, heads, slice, scores(slice)), sweep, prefetches);
-        });
+    for_each_sweep(loader_.streamed_keys(tile.stream),
+                   [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
+                     const ScoreStep step = score_step(tile, run, heads, slice, scores(slice));
+                     if (digits::suit(problem_, run))
+                       return digits::score(problem_.quantises_q, step, sweep, prefetches);
+                     streamed::score(run.operands, step, sweep, prefetches);
+                   });
     for (int slice = 0; slice < block_.slices; ++slice) {
       for (int i = 0; i < 4; ++i) prefetches.issue<4, streamed::kLeadLevel>();  // memory need not rest meanwhile
       softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice));

@@ -1,0 +1,150 @@
+// Streamed scores from integer keys, by dot products of bytes. Each 32 channels of a query become 16-bit integers with
+// a step of their own, and each of those two bytes: its digits. A row takes a quarter of the lanes, and a key's codes
+// are broadcast to all four rows as they lie in the cache, so nothing is converted and little is left to add up.
+#pragma once
+
+#include "cpu/attention/streamed.h"
+
+namespace attnkit::cpu::ATTNKIT_ISA::digits {
+
+using streamed::kRows;
+
+constexpr int kBlock = kGgmlBlock;
+constexpr int kSteps = kBlock / kLanes;  // each is kLanes channels
+constexpr int kRowLanes = kLanes / kRows;
+constexpr float kLargest = 127 << 8;  // so a query that was rounded to Q8_0 stays exact
+
+// A block of a slice's queries. It takes the place of their floats.
+struct Queries {
+  Words high[kSteps];
+  Words low[kSteps];
+  Ints start;  // takes away what the keys' offset will add
+  Floats step;
+};
+static_assert(sizeof(Queries) <= sizeof(float) * kRows * kBlock);
+
+// What is added to a code before it is multiplied.
+ATTNKIT_INLINE constexpr uint32_t offset_of(Nibbles nibbles) { return nibbles == Nibbles::kNone ? kByteDotBias : 8; }
+
+// float32 queries keep all their bits.
+inline bool suit(const AttentionProblem& problem, const Run& run) {
+  const RowPart& keys = problem.streams[0].keys.main;
+  return kHasByteDot && (problem.compute_type != DType::kFloat32 || problem.quantises_q) && problem.stream_count == 1 &&
+         problem.q.dtype != DType::kInt8 && run.direct && run.part == kMain && run.operands == Operands::kFloats &&
+         keys.width % kBlock == 0 &&
+         (keys.scales_among_codes() || (keys.codes.dtype == DType::kInt8 && run.scales == Scales::kPerKey));
+}
+
+// From [vector][row][lane].
+inline void pack(float* block, Nibbles nibbles) {
+  Queries packed{};
+  for (int row = 0; row < kRows; ++row) {
+    const auto channels = [&](int step) { return load(block + (step * kRows + row) * kLanes); };
+    Floats extent{};
+    Floats spoilt{};  // NaN if a channel is not finite
+    for (int step = 0; step < kSteps; ++step) {
+      extent = max(extent, abs(channels(step)));
+      spoilt += channels(step) * 0;
+    }
+    const float largest = max_lanes(extent);
+    packed.step = lane_indices() / kRowLanes == row ? splat(largest / kLargest + sum_lanes(spoilt)) : packed.step;
+    for (int step = 0; largest > 0 && step < kSteps; ++step) {
+      const auto whole = bits_as<Words>(round_to_ints(channels(step) / largest * kLargest));
+      store_uint8(reinterpret_cast<char*>(packed.high + step) + row * kLanes, (whole + 128) >> 8 & 0xFF);
+      store_uint8(reinterpret_cast<char*>(packed.low + step) + row * kLanes, whole & 0xFF);
+    }
+  }
+  const Words offsets = Words{} + offset_of(nibbles) * 0x01010101;
+  for (int step = 0; step < kSteps; ++step)
+    packed.start -= dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
+  memcpy(block, &packed, sizeof packed);
+}
+
+// A step's codes with their offset, once for each row.
+template <Nibbles kNibbles>
+ATTNKIT_INLINE Words read_bytes(const char* from, int step) {
+  const auto bytes = bits_as<Words>(broadcast<kRowLanes>(from));
+  return kNibbles == Nibbles::kNone ? bytes ^ kByteDotBias * 0x01010101U : bytes >> step * kLanes / 16 * 4 & 0x0F0F0F0F;
+}
+
+constexpr int by_key_then_row(int lane) { return lane % kRows * kRowLanes + lane / kRows; }
+
+// kRounded says that every low digit is 0.
+template <class Reader, Nibbles kNibbles, bool kRounded = false>
+[[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
+  constexpr int kKeys = kRegisters / 4;
+  constexpr bool kGgml = Reader::kScales == Scales::kPerGroup;
+  const Codes& keys = step.keys;
+  const int64_t blocks = keys.vectors / kSteps;
+  const auto visit = [&](Range range, int64_t head, int64_t slice, streamed::Pace& pace) ATTNKIT_INLINE_LAMBDA {
+    const HeadCodes codes(keys, head);
+    float* scores = step.scores + slice * streamed::kScorePitch;
+    for (int64_t first = range.begin; first < range.end; first += kKeys) {
+      const char* rows[kKeys];
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
+      Floats sums[kKeys] = {};
+      const float* packed = step.queries + slice * sweep.query_pitch;
+      for (int64_t block = 0; block < blocks; ++block, packed += kRows * kBlock) {
+        pace.keep<kKeys * kBlock / kTwin * Reader::kTwinBytes>();
+        const auto& queries = *reinterpret_cast<const Queries*>(packed);
+        const int64_t* offsets = codes.vector_offsets + block * kSteps;
+        // Each stage takes all the keys, or one key's chain of dependent instructions would clog the scheduler.
+        const auto for_keys = [&](auto stage) ATTNKIT_INLINE_LAMBDA {
+          ATTNKIT_UNROLL
+          for (int key = 0; key < kKeys; ++key) stage(key);
+        };
+        Ints high[kKeys];
+        Ints low[kKeys];
+        for_keys([&](int key) {
+          high[key] = kRounded ? queries.start >> 8 : Ints{};
+          low[key] = queries.start;
+        });
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kSteps; ++i) {
+          const int64_t offset = kGgml ? offsets[0] + i * kLanes % (kNibbles == Nibbles::kNone ? 32 : 16) : offsets[i];
+          for_keys([&](int key) {
+            const Words bytes = read_bytes<kNibbles>(rows[key] + offset, i);
+            high[key] = pinned(dot_bytes(bytes, queries.high[i], high[key]));
+            if constexpr (!kRounded) low[key] = pinned(dot_bytes(bytes, queries.low[i], low[key]));
+          });
+        }
+        if constexpr (!kRounded) for_keys([&](int key) { high[key] = pinned(high[key] * 256 + low[key]); });
+        for_keys([&](int key) {
+          Floats unit = kRounded ? queries.step * 256 : queries.step;
+          if constexpr (kGgml) unit *= codes.scale_values[load_as<uint16_t>(rows[key] + offsets[0] - 2)];
+          sums[key] = multiply_add(to_floats(high[key]), unit, sums[key]);
+        });
+      }
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeys; key += kRowLanes) {
+        const Floats by_row = sum_each<kRowLanes>(sums + key);
+        Floats dots = shuffle<by_key_then_row>(by_row, by_row);
+        if (!kGgml && !keys.unit) dots *= streamed::spread(keys.key_scales[head] + first + key);
+        float* at = scores + (first + key) * kRows;
+        store(at, multiply_add(dots, load(step.row_scales + slice * kLanes), step.first ? Floats{} : load(at)));
+      }
+    }
+  };
+  streamed::for_each_slice(sweep, step.count, pending, visit);
+}
+
+template <DType kType, Nibbles kNibbles>
+void score_ggml(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
+  using Blocks = GroupReader<kType, kNibbles, true>;
+  (rounded ? score<Blocks, kNibbles, true> : score<Blocks, kNibbles>)(step, sweep, pending);
+}
+
+inline void score(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
+  if constexpr (kHasByteDot) {
+    if (step.keys.scales == Scales::kPerKey) {
+      score<Reader<DType::kInt8, Scales::kPerKey>, Nibbles::kNone>(step, sweep, pending);
+    } else if (step.keys.nibbles == Nibbles::kNone) {
+      score_ggml<DType::kInt8, Nibbles::kNone>(rounded, step, sweep, pending);
+    } else {
+      score_ggml<DType::kUInt8, Nibbles::kInt4Halves>(rounded, step, sweep, pending);
+    }
+  }
+}
+
+}  // namespace attnkit::cpu::ATTNKIT_ISA::digits
