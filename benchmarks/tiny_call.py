@@ -17,17 +17,21 @@ def main(argv=None):
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args(argv)
 
-    q, k, v = torch.randn(1, 1, 2, 64), torch.randn(1, 8, 2, 64), torch.randn(1, 8, 2, 64)
+    int8_k, int8_v = (attnkit.Cache(torch.randint(-99, 99, (1, 8, 2, 64), dtype=torch.int8), scale=0.02) for _ in "kv")
+    q, k, v = torch.randn(1, 1, 2, 64), 0.02 * int8_k.data, 0.02 * int8_v.data
     page_table, kv_lens = torch.tensor([[0]]), torch.tensor([8])
+    arrays = [tensor.numpy() for tensor in (q, k, v, page_table, kv_lens)]
     torch_q, torch_k, torch_v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
     calls = {
         "scaled_dot_product_attention": lambda: scaled_dot_product_attention(torch_q, torch_k, torch_v),
         "attnkit.attention": lambda: attnkit.attention(q, k, v),
         "attnkit.paged_attention": lambda: attnkit.paged_attention(q, k, v, page_table, kv_lens),
+        "  with int8 caches": lambda: attnkit.paged_attention(q, int8_k, int8_v, page_table, kv_lens),
+        "  from NumPy": lambda: attnkit.paged_attention(*arrays),
     }
     theirs, *ours = (call() for call in calls.values())
     for out in ours:
-        torch.testing.assert_close(out, theirs.transpose(1, 2))
+        torch.testing.assert_close(torch.as_tensor(out), theirs.transpose(1, 2))
 
     rounds = [[timeit.timeit(call, number=args.calls) for call in calls.values()] for _ in range(args.rounds)]
     medians = [statistics.median(seconds) / args.calls for seconds in zip(*rounds, strict=True)]

@@ -33,4 +33,4 @@ def test_cache_error(capsys):
 
 def test_tiny_call(capsys):
     run("tiny_call.py", "--calls=1", "--rounds=1")
-    assert capsys.readouterr().out.count("times torch's") == 3
+    assert capsys.readouterr().out.count("times torch's") == 5

@@ -195,6 +195,8 @@ def empty(operator_name: str, like: Array, shape: Sequence[int], dtype: str | No
     """An uninitialised result on the device of `like`: a torch tensor for torch input, else a NumPy array."""
     if torch := torch_of(like):
         return like.new_empty(shape, dtype=dtype and getattr(torch, dtype))
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, dtype or like.dtype)
     if isinstance(like, DeviceArray):
         return like.new_empty(shape, dtype)
     if is_on_gpu(like):

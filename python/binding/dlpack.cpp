@@ -2,6 +2,7 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -130,6 +131,30 @@ std::optional<Tensor> view_directly(const ExchangeApi& api, nb::handle array) {
   if (api.view(array.ptr(), &tensor) == 0) return to_tensor(tensor);
   PyErr_Clear();  // its message comes with a C++ backtrace; the capsule's is the plain one
   return std::nullopt;
+}
+
+std::optional<Tensor> view_buffer(nb::handle array) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_RECORDS_RO) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> held(&buffer, PyBuffer_Release);
+  constexpr std::pair<std::string_view, DType> kFormats[] = {
+      {"f", DType::kFloat32}, {"e", DType::kFloat16}, {"i", DType::kInt32}, {"l", DType::kInt64},
+      {"b", DType::kInt8},    {"B", DType::kUInt8},   {"?", DType::kBool}};
+  const auto* known = std::ranges::find(kFormats, buffer.format, &std::pair<std::string_view, DType>::first);
+  if (known == std::end(kFormats) || size_of(known->second) != buffer.itemsize || buffer.ndim > Tensor::kMaxRank)
+    return std::nullopt;
+  Tensor tensor(buffer.buf, known->second, {}, to_device({nb::device::cpu::value, 0}));
+  tensor.read_only = buffer.readonly != 0;
+  tensor.rank = buffer.ndim;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (buffer.strides[axis] % buffer.itemsize != 0) return std::nullopt;
+    tensor.shape[axis] = buffer.shape[axis];
+    tensor.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+  }
+  return tensor;
 }
 
 }  // namespace attnkit::python

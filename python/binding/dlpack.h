@@ -27,4 +27,8 @@ const ExchangeApi* exchange_api(nb::handle type);
 // stream. Empty if the producer refuses.
 std::optional<Tensor> view_directly(const ExchangeApi& api, nb::handle array);
 
+// For NumPy, whose buffers cost a fraction of its capsules. Nothing for an array that only DLPack can describe or
+// refuse.
+std::optional<Tensor> view_buffer(nb::handle array);
+
 }  // namespace attnkit::python

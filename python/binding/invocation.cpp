@@ -102,6 +102,9 @@ class Loans {
  public:
   Tensor view(nb::handle array, bool written = false, void* stream = nullptr) {
     if (const std::optional<Tensor> tensor = view_quickly(array)) return *tensor;
+    static const nb::handle ndarray = imported("numpy", "ndarray");
+    if (const std::optional<Tensor> tensor = array.type().is(ndarray) ? view_buffer(array) : std::nullopt)
+      return *tensor;
     static const nb::handle export_array = helper("export");
     const nb::object exported = export_array(array, written, reinterpret_cast<uintptr_t>(stream));
     Tensor tensor = loans_.emplace_back(consume(nb::object(exported[0]))).tensor;

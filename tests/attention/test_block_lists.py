@@ -103,7 +103,9 @@ def test_bits_depend_on_neither_threads_nor_the_batch_nor_a_plan(listing, backen
     assert all(same_bits(case.run(backend, threads=threads), whole) for threads in (2, 7))
     plan = attnkit.make_plan(case.operator, **case.but(indices=given["indices"] * 0).on(backend))
     assert same_bits(case.but(plan=plan).run(backend), whole)
-    first = {name: given[name][:count] for name, count in (("q", 70), ("indices", 70), ("page_table", 1), ("kv_lens", 1))}
+    first = {
+        name: given[name][:count] for name, count in (("q", 70), ("indices", 70), ("page_table", 1), ("kv_lens", 1))
+    }
     assert same_bits(case.but(**first, cu_seqlens_q=ints([0, 70])).run(backend)[:2], [x[:70] for x in whole[:2]])
 
 
