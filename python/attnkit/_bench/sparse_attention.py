@@ -54,12 +54,16 @@ def sparse(
     page_size: int = 64,
     dtype: str = "bfloat16",
     storage: str = "plain",
+    window_storage: str = "",
 ) -> Workload:
-    """Each query selects `top_k` of `rows` rows that all can see, or with 0 all of them. A window brings sinks."""
+    """Each query selects `top_k` of `rows` rows that all can see, or with 0 all of them.
+
+    A window brings sinks. It is stored as the rows are, unless `window_storage` says otherwise.
+    """
     if not (0 <= top_k <= rows and (top_k or tokens == 1)):
         raise ValueError(f"expected 1 <= top_k <= rows, or top_k=0 with tokens=1, but got {top_k=} {rows=} {tokens=}")
 
-    def stream(length: int, positions: NDArray[Any], **selection: Any) -> _Stream:
+    def stream(length: int, positions: NDArray[Any], storage: str, **selection: Any) -> _Stream:
         table = page_table(device, [length] * requests, page_size)
         pages = Pages(device, (table.size, page_size, 1, width), dtype, storage)
         argument = KeyStream(pages.cache, device.put(table), device.put([length] * requests, "int32"), **selection)
@@ -68,10 +72,10 @@ def sparse(
     streams = []
     if window:
         seen = _STALE_ROWS + np.arange(tokens)[:, None] + np.arange(window)
-        streams.append(stream(int(seen.max()) + 1, seen, causal=True, window=(window - 1, 0)))
+        streams.append(stream(int(seen.max()) + 1, seen, window_storage or storage, causal=True, window=(window - 1, 0)))
     listed = _draw_indices(device, (requests, tokens), top_k, rows) if top_k else np.arange(rows)
     indices = device.put(listed) if top_k else None
-    streams.append(stream(rows - (1 - tokens) // ratio, listed, indices=indices, causal=True, ratio=ratio))
+    streams.append(stream(rows - (1 - tokens) // ratio, listed, storage, indices=indices, causal=True, ratio=ratio))
 
     q = device.normal((requests, tokens, heads, width), dtype)
     out = device.empty((requests, tokens, heads, _VALUE_WIDTH), dtype)
@@ -114,10 +118,13 @@ def _million_tokens(**shape: Any) -> Case:
 
 def cases(device_type: str) -> list[Case]:
     hca = {"top_k": 0, "rows": 1024, "ratio": 128}
+    v41 = {"window_storage": "fp8_v41", "storage": "fp4_v41"}
     if device_type == "cpu":
+        plain = Case("sparse-decode", sparse, {"requests": 8}, quick=True)
         return [
-            Case("sparse-decode", sparse, {"requests": 8}, quick=True),
+            plain,
             Case("sparse-decode-fp8", sparse, {"requests": 8, "storage": "fp8_v4"}),
+            Case("v41-decode", sparse, {"requests": 8, **v41}, baseline=plain),
             _million_tokens(requests=4),
             Case("sparse-prefill", sparse, {"tokens": 256}, quick=True),
             Case("hca-decode", sparse, {"requests": 8, **hca}),
@@ -128,6 +135,7 @@ def cases(device_type: str) -> list[Case]:
         Case("sparse-decode-single", sparse, {**v4, "requests": 1}),
         Case("sparse-decode", sparse, v4, quick=True),
         Case("sparse-decode-16", sparse, {**v4, "heads": 16}),
+        Case("v41-decode", sparse, {**v4, **v41}),
         _million_tokens(requests=16, storage="fp8_v4"),
         Case("sparse-decode-v32", sparse, {"requests": 128, "tokens": 2, **v32, "storage": "fp8_v32"}),
         Case("sparse-prefill", sparse, {"tokens": 4096}, quick=True),
