@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import BF16, FP32, empty_cache, ints, poisoned, randn, refused
+from helpers import BF16, FP32, empty_cache, ints, poisoned, randn, refused, to_device
 from test_caches import assert_same_bytes, read, some_slots, twin, write
 
 import attnkit
@@ -133,6 +133,16 @@ def test_a_nan_or_an_infinity_spoils_its_group_and_no_other(backend, format, spo
     assert_same_bytes(cache, model)
     decoded = read(backend, cache, ints([0])).flatten()
     assert decoded[spoilt].isnan().all() and (decoded[~spoilt] == -3).all()
+
+
+@every_format
+@pytest.mark.parametrize("heads", [1, 40])
+def test_attention_to_a_cache_of_one_slot_whose_scales_have_no_strides(backend, format, heads):
+    width = SIZES[format][0]
+    cache = stored(backend, format, randn(1, width))
+    q, table, lengths = to_device((randn(1, heads, width), ints([[0]]), ints([1])), backend.device)
+    out = attnkit.mla_attention(q, cache, table, lengths, value_width=width, scale=0.1, context=backend.context())
+    assert torch.equal(out.float().cpu(), read(backend, cache, ints([0])).expand(-1, heads, -1))
 
 
 @every_format

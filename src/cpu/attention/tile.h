@@ -22,7 +22,7 @@ ATTNKIT_INLINE const RowPart& part_of(const Stream& stream, int part) {
 
 // Whether each slot has scales of its own, apart from its codes.
 ATTNKIT_INLINE bool scales_by_slot(const RowPart& part) {
-  return (part.scales.stride[0] != 0 || part.scales.stride[1] != 0) && !part.scales_among_codes();
+  return part.writer_picks_scales() && !part.scales_among_codes();
 }
 
 // Whether a KV head's rows lie together, as in BNSD and NZ, rather than a slot's heads.
