@@ -25,6 +25,8 @@ LATENTS = {
     "576": {},
     "v4": {"width": 512, "cache": {"dtype": Format.FP8_V4}},
     "v32": {"cache": {"dtype": Format.FP8_V32}},
+    "v41-fp8": {"width": 512, "cache": {"dtype": Format.FP8_V41_SPLIT}},
+    "v41-fp4": {"width": 512, "cache": {"dtype": Format.FP4_V41}},
 }
 
 

@@ -5,12 +5,13 @@ from functools import partial
 
 import torch
 from attention_cases import SINKS, Recipe, for_each, sparse, uniform
-from helpers import FP8, FP16, FP32, ints
+from helpers import BF16, FP8, FP16, FP32, ints
 
 from attnkit import Format, IndexMode
 
 Sparse = partial(Recipe, sparse)
 V4, V32 = {"dtype": Format.FP8_V4}, {"dtype": Format.FP8_V32}
+V41 = {"interleaved": (Format.FP8_V41, Format.FP4_V41), "split": (Format.FP8_V41_SPLIT, Format.FP4_V41_SPLIT)}
 PHYSICAL = {"index_mode": IndexMode.PHYSICAL}
 
 
@@ -62,6 +63,16 @@ def layers():
         v4_layer([5 + 13 * i % 90 for i in range(140)], ratio=4, topk=16, window=16, heads=64, sample=20),
     )
     yield "csa-fp32", v4_layer([403, 9], [1, 3], ratio=4, topk=70, dtype=FP32)
+    for name, (fp8, fp4) in V41.items():
+        recent = {"kv_lens": [203, 3], "window": (19, 0), "page_size": 7, "cache": {"dtype": fp8}}
+        rows = {"kv_lens": [101, 1], "residual": ints([1, 1]), "ratio": 2, "causal": True, "page_size": 5}
+        rows |= {"topk": 70, "invalid": 0.2, "cache": {"dtype": fp4}}
+        for heads, dtype in ((3, FP16), (20, BF16), (64, BF16), (64, FP32)):
+            recipe = Sparse(recent, rows, [2, 1], heads=heads, dtype=dtype, sinks=SINKS, emulated=dtype != FP32)
+            yield f"v41-{name}-{heads}-{dtype}", recipe
+    index_keys = {"kv_lens": [70], "page_size": 8, "cache": {"dtype": Format.MXFP4_INDEXER}}
+    yield "mxfp4", Sparse(index_keys, None, width=128, value_width=128, emulated=True)
+    yield "mxfp4-unaligned", Sparse(index_keys | {"page_size": 3}, None, width=128, value_width=96, emulated=True)
     for ratio in (1, 2):
         yield f"csa-ratio-{ratio}", v4_layer([403, 9], [2, 3], ratio=ratio, topk=70)
 

@@ -49,7 +49,22 @@ const std::map<Format, Packing> kPackings = {
     {Format::kFp8Indexer, {128, 128, 8, DType::kFloat32, Packing::kAfterPage}},
     {Format::kQ8_0, {0, 32, 8, DType::kFloat16, Packing::kBeforeGroup}},
     {Format::kQ4_0, {0, 32, 4, DType::kFloat16, Packing::kBeforeGroup}},
+    {Format::kFp8V41, {512, 32, 8, DType::kUInt8, Packing::kAfterCodes}},
+    {Format::kFp8V41Split, {512, 32, 8, DType::kUInt8, Packing::kAfterPage}},
+    {Format::kFp4V41, {512, 16, 4, DType::kFloat8E4M3, Packing::kAfterCodes}},
+    {Format::kFp4V41Split, {512, 16, 4, DType::kFloat8E4M3, Packing::kAfterPage}},
+    {Format::kMxfp4Indexer, {128, 32, 4, DType::kUInt8, Packing::kAfterPage}},
 };
+
+double float4_value(int64_t nibble) {
+  constexpr double kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return nibble & 8 ? -kMagnitudes[nibble & 7] : kMagnitudes[nibble & 7];
+}
+
+double nearest_float4(double x) {
+  const double step = std::abs(x) < 2 ? 0.5 : std::abs(x) < 4 ? 1 : 2;
+  return std::clamp(std::nearbyint(x / step) * step, -6., 6.);
+}
 
 std::vector<Format> formats_for(const CacheShape& shape, const CacheKind& kind) {
   std::vector<Format> formats;
@@ -181,13 +196,16 @@ Element CacheModel::channel(int64_t slot, int64_t head, int64_t c) const {
   if (!packed()) return turned < 0 ? in_layout(cache_.data, slot, head, c) : in_layout(cache_.rope, slot, head, turned);
   const int64_t start = slot % page_size_ * body_bytes();
   if (turned >= 0) return in_page(slot, head, start + body_bytes() - 2 * (rope_width_ - turned), DType::kBFloat16);
-  if (!ggml()) return in_page(slot, head, start + c, DType::kFloat8E4M3);
+  if (!ggml())
+    return in_page(slot, head, start + c * packing_.code_bits / 8,
+                   packing_.float4() ? DType::kInt8 : DType::kFloat8E4M3);
   return in_page(slot, head, start + c / 32 * packing_.row_bytes(32) + 2 + c % (4 * packing_.code_bits), DType::kInt8);
 }
 
 double CacheModel::code(int64_t slot, int64_t head, int64_t c) const {
   const Element stored = channel(slot, head, c);
   if (packing_.code_bits != 4) return stored.real();
+  if (packing_.float4()) return float4_value(stored.integer() >> c % 2 * 4);
   return static_cast<double>((stored.integer() >> (c % 32 < 16 ? 0 : 4) & 15) - 8);
 }
 
@@ -235,8 +253,12 @@ double CacheModel::expect_scale(const Written& written, int64_t first) const {
     stored.expect(largest / (cache_.data.dtype == DType::kInt8 ? 127 : 448));
     return stored.result();
   }
-  const Real exponent =
-      through(max(largest, 1e-4F) / 448, [](double x) { return std::ceil(std::log2(std::max(x, kTiny))); });
+  if (stored.type == DType::kFloat8E4M3) {
+    stored.expect(max(largest / 6, 0x1p-9));
+    return stored.result();
+  }
+  const Real least = packing_.float4() ? largest / 6 : max(largest, 1e-4F) / 448;
+  const Real exponent = through(least, [](double x) { return std::ceil(std::log2(std::max(x, 0x1p-126))); });
   if (stored.type == DType::kFloat32) {
     stored.expect(through(exponent, [](double x) { return std::exp2(x); }));
     return stored.result();
@@ -245,6 +267,18 @@ double CacheModel::expect_scale(const Written& written, int64_t first) const {
   require(!(std::abs(actual - exponent.value) > exponent.error), "chose the wrong exponent for a group");
   Memory::get().account_for(stored.address, 1, std::isfinite(exponent.value));
   return std::ldexp(1, actual);
+}
+
+void CacheModel::expect_float4_group(const Written& written, int64_t first) const {
+  const double scale = expect_scale(written, first);
+  const bool known = std::isfinite(largest_magnitude(std::span(written.row).subspan(first, group_width())).value);
+  for (int64_t c = first; c < first + group_width(); ++c) {
+    const Element byte = channel(written.slot, written.head, c);
+    const Real code = through(written.row[c] / scale, nearest_float4);
+    require(!known || !(std::abs(float4_value(*byte.address >> c % 2 * 4) - code.value) > code.error),
+            "stored the wrong nibble");
+    if (c % 2 == 0) Memory::get().account_for(byte.address, 1, known);
+  }
 }
 
 // Which value sets a Q4_0 scale is open if two are about as large, so codes are checked against the scale that it has.
@@ -290,6 +324,8 @@ void CacheModel::expect(const std::vector<Written>& rows, double code_error) con
         if (starts_group && writer_scales()) stored_scale(slot, head, c).expect_anything();
       } else if (ggml()) {
         if (starts_group) expect_block(written, c);
+      } else if (packing_.float4()) {
+        if (starts_group) expect_float4_group(written, c);
       } else if (!coded || (codes_begin <= c && c < codes_end)) {
         stored.expect(row[c]);
       } else {
@@ -305,6 +341,10 @@ void CacheModel::fill_packed(Draw& draw) const {
   for_each_index({slots(), heads_}, [&](const Index& row) {
     for (int64_t c = 0; c < code_width_; c += group_width()) {
       const Element stored = stored_scale(row[0], row[1], c);
+      if (stored.type == DType::kFloat8E4M3) {
+        stored.set_integer(draw.noise(0x18, 0x2F));  // from 1/16 to 1/2
+        continue;
+      }
       const double unit = !ggml() ? 1 : packing_.code_bits == 4 ? -1. / 4 : 1. / 64;
       stored.set(stored.type == DType::kUInt8 ? draw.noise(125, 127) : unit * draw.noise(3, 12) / 11);
     }

@@ -43,6 +43,7 @@ struct Packing {
   int rope = 0;
   int spare_bytes = 0;
 
+  bool float4() const { return code_bits == 4 && scales != kBeforeGroup; }
   int64_t row_bytes(int64_t codes) const {
     return codes * code_bits / 8 + codes / group * size_of(scale_type) + 2 * rope + spare_bytes;
   }
@@ -90,6 +91,7 @@ class CacheModel {
   double scale(int64_t slot, int64_t head, int64_t c) const;
   double offset(int64_t head, int64_t c) const;
   double expect_scale(const Written& written, int64_t first) const;
+  void expect_float4_group(const Written& written, int64_t first) const;
   void expect_block(const Written& written, int64_t first) const;
 
   Cache cache_;

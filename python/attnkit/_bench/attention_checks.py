@@ -94,7 +94,9 @@ def _mla(device: Device, width: int, heads: int, dtype: str = "bfloat16", storag
     return _workload(device, mla_attention, q, 512, rows.cache, rows.page_table, rows.kv_lens, scale=0.05, causal=True)
 
 
-def _sparse(device: Device, variant: str, heads: int, dtype: str = "bfloat16", storage: str = "plain") -> Workload:
+def _sparse(
+    device: Device, variant: str, heads: int, dtype: str = "bfloat16", storage: str = "plain", window_storage: str = ""
+) -> Workload:
     width, tokens = 576 if variant == "v32" else 512, (len(_LENGTHS), 2)
     # Some entries are padding, and some lie beyond their request's rows.
     indices = device.put(device.rng.integers(-100, max(_LENGTHS) + 100, (*tokens, 200)), "int32")
@@ -103,7 +105,10 @@ def _sparse(device: Device, variant: str, heads: int, dtype: str = "bfloat16", s
         "csa": [{"window": (127, 0)}, {"ratio": 4, "indices": indices}],
         "v32": [{"indices": indices}],
     }
-    streams = [_stream(device, width, dtype, storage, causal=True, **selection) for selection in selections[variant]]
+    streams = [
+        _stream(device, width, dtype, ("window" in selection and window_storage) or storage, causal=True, **selection)
+        for selection in selections[variant]
+    ]
     q, sinks = device.normal((*tokens, heads, width), dtype), device.normal((heads,), "float32")
     return _workload(device, sparse_mla_attention, q, 512, *streams, scale=0.05, sinks=sinks)
 
@@ -141,6 +146,8 @@ def sparse(device_type: str) -> list[Case]:
     cases = []
     for variant, packed in (("hca", "fp8_v4"), ("csa", "fp8_v4"), ("v32", "fp8_v32")):
         types = {dtype: {"dtype": dtype} for dtype in _types(device_type)} | {"fp8": {"storage": packed}}
+        for order in ("v41", "v41_split") if variant == "csa" else ():
+            types[order.replace("_", "-")] = {"window_storage": f"fp8_{order}", "storage": f"fp4_{order}"}
         for heads in (7, 64):
             shape = {"variant": variant, "heads": heads}
             cases += [Case(f"sparse-{variant}-{heads}-{name}", _sparse, shape | own) for name, own in types.items()]

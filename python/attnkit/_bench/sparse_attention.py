@@ -72,7 +72,9 @@ def sparse(
     streams = []
     if window:
         seen = _STALE_ROWS + np.arange(tokens)[:, None] + np.arange(window)
-        streams.append(stream(int(seen.max()) + 1, seen, window_storage or storage, causal=True, window=(window - 1, 0)))
+        streams.append(
+            stream(int(seen.max()) + 1, seen, window_storage or storage, causal=True, window=(window - 1, 0))
+        )
     listed = _draw_indices(device, (requests, tokens), top_k, rows) if top_k else np.arange(rows)
     indices = device.put(listed) if top_k else None
     streams.append(stream(rows - (1 - tokens) // ratio, listed, storage, indices=indices, causal=True, ratio=ratio))

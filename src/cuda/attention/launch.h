@@ -13,6 +13,7 @@ enum class Fetch : uint8_t {
   kNone,
   kCopy,      // 16-byte asynchronous copies
   kDecode,    // the same for its 8-bit codes, which are then decoded
+  kNibbles,   // likewise for E2M1 codes
   kElements,  // element by element, for memory that is not aligned
 };
 

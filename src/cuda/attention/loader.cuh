@@ -1,8 +1,9 @@
 // Gathers a unit's keys and values into tiles of 16-bit channels in shared memory, whatever the cache's format.
 //
 // A tile row is the key, then the value unless it is part of the key, then 16 spare bytes, which keep ldmatrix free of
-// bank conflicts and hold the row's scales. Eight lanes serve a row. 8-bit codes are copied into their own
-// channels' place and decoded there by the same lane, so a format costs no memory and no barrier of its own.
+// bank conflicts and hold the row's scales. Eight lanes serve a row. Codes are copied into their own channels'
+// place and decoded there by the same lane, so a format costs no memory and no barrier of its own. Nibbles leave room
+// there for their scales too.
 #pragma once
 
 #include "cuda/attention/decode.cuh"
@@ -38,6 +39,8 @@ class TileLoader {
       const RowPart& part = launch_.part(stream_, which);
       if (fetch == Fetch::kElements) {
         load_elements(part, which);
+      } else if (fetch == Fetch::kNibbles) {
+        decode_nibbles(part, which);
       } else if (part.scaled_by_channel()) {
         decode_by_channel(part, which);
       } else if (part.codes.dtype == DType::kInt8) {
@@ -68,6 +71,7 @@ class TileLoader {
   __device__ __forceinline__ void start_part() const {
     const PartChunks& part = launch_.chunks[stream_][kWhich];
     if (part.count == 0) return;
+    if (kWhich != kKeyRope && part.fetch == Fetch::kNibbles) return start_nibbles(kWhich);
     const bool codes = kWhich != kKeyRope && part.fetch == Fetch::kDecode;
     const uint32_t to = ptx::shared_address(rows_) + place(kWhich) + (codes ? code_place() : 16 * lane_);
     const int to_step = codes ? 256 : 128;
@@ -107,6 +111,48 @@ class TileLoader {
       const Slot slot = slots_[i * kRowStep];
       ptx::copy_async<4>(ptx::shared_address(rows_) + i * kRowStepBytes + scale_place(which) + 4 * lane_,
                          part.scales.at(max_of(slot.page, 0), slot.offset, kv_head_) + 4 * lane_, bool{slot});
+    }
+  }
+
+  // With each chunk goes the word that holds its scales, which are bytes.
+  __device__ __forceinline__ void start_nibbles(int which) const {
+    const RowPart& part = launch_.part(stream_, which);
+#pragma unroll 1
+    for (int i = 0; i < kRowsEach; ++i) {
+      const Slot slot = slots_[i * kRowStep];
+      const char* codes = part.codes.at(max_of(slot.page, 0), slot.offset, kv_head_);
+      const char* scales = part.scales.at(max_of(slot.page, 0), slot.offset, kv_head_);
+#pragma unroll 1
+      for (int c = 32 * lane_; c < part.width; c += 256) {
+        const uint32_t to = ptx::shared_address(rows_) + i * kRowStepBytes + place(which) + 2 * c;
+        ptx::copy_async(to + 16 * nth_quarter(lane_, 0), codes + c / 2, bool{slot});
+        ptx::copy_async<4>(to + 16 * nth_quarter(lane_, 1), scales + (c >> part.group_shift & ~3), bool{slot});
+      }
+    }
+  }
+
+  __device__ __forceinline__ void decode_nibbles(const RowPart& part, int which) const {
+    const bool exponents = part.scales.dtype == kExponentByte;
+#pragma unroll 1
+    for (char* row = rows_; row < rows_ + kRowsEach * kRowStepBytes; row += kRowStepBytes) {
+#pragma unroll 1
+      for (int c = 32 * lane_; c < part.width; c += 256) {
+        auto* quarters = reinterpret_cast<uint4*>(row + place(which) + 2 * c);
+        const uint4 codes = quarters[nth_quarter(lane_, 0)];
+        const auto scale_from = [&, word = quarters[nth_quarter(lane_, 1)].x](int channel) {
+          const auto bits = static_cast<uint8_t>(word >> (channel >> part.group_shift) % 4 * 8);
+          return exponents ? from_exponent_byte(bits) : from_float8(bits);
+        };
+        const float low = scale_from(c);
+        const float high = scale_from(c + 16);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int quarter = nth_quarter(lane_, i);
+          float x[8];
+          widen_nibbles(quarter_of(codes, quarter), x);
+          quarters[quarter] = narrow<kType>(x, quarter < 2 ? low : high);
+        }
+      }
     }
   }
 

@@ -31,8 +31,7 @@ bool decodes_in_place(const RowPart& part, int scale_room) {
   if (!part.writer_picks_scales()) return true;
   const DType type = part.scales.dtype;
   const int groups = ceil_div(part.width, 1 << part.group_shift);
-  return part.nibbles == Nibbles::kNone && part.group_shift >= 4 &&
-         (type == DType::kFloat32 || type == kExponentByte) &&
+  return part.group_shift >= 4 && (type == DType::kFloat32 || type == kExponentByte) &&
          (groups == 1 || part.scales.stride[3] == size_of(type)) && groups * size_of(type) <= scale_room;
 }
 
@@ -42,17 +41,18 @@ Fetch choose_fetch(const RowPart& part, int place, int scale_room, DType compute
   // Eight lanes copy 128 bytes at a time, which must be whole strips or lie within one.
   const int64_t strip_bytes = int64_t{part.element_size} << part.strip_shift;
   const bool chunks = part.contiguous() || (strip_bytes >= 16 && strip_bytes <= 128 && part.codes.stride[3] % 16 == 0);
-  if (!chunks || !chunk_strides(part.codes) || part.width * part.element_size % 16 != 0 || place % 8 != 0)
+  if (!chunks || !chunk_strides(part.codes) || part.bytes(part.width) % 16 != 0 || place % 8 != 0)
     return Fetch::kElements;
+  if (part.nibbles != Nibbles::kNone) return Fetch::kNibbles;
   if (part.scaling != Scaling::kNone) return decodes_in_place(part, scale_room) ? Fetch::kDecode : Fetch::kElements;
   return part.codes.dtype == compute_type ? Fetch::kCopy : Fetch::kElements;
 }
 
 PartChunks describe_chunks(const RowPart& part, Fetch fetch) {
-  if (fetch != Fetch::kCopy && fetch != Fetch::kDecode) return {.fetch = fetch};
+  if (fetch == Fetch::kNone || fetch == Fetch::kElements) return {.fetch = fetch};
   const auto stride = [&](int axis) { return static_cast<int>(part.codes.stride[axis] / 16); };
   PartChunks chunks{reinterpret_cast<const uint4*>(part.codes.data), stride(0), stride(1), stride(2),
-                    part.width * part.element_size / 16};
+                    static_cast<int>(part.bytes(part.width) / 16)};
   chunks.fetch = fetch;
   if (!part.contiguous()) {
     chunks.strip_stride = stride(3);
@@ -177,6 +177,7 @@ Features features_of(const Launch& launch) {
     need(Feature::kPlainKeys, fetch(kKeyMain) == Fetch::kCopy);
     need(simple_float8 ? Feature::kFloat8Keys : Feature::kOtherCodes, fetch(kKeyMain) == Fetch::kDecode);
     need(Feature::kOtherCodes, fetch(kValues) == Fetch::kDecode);
+    need(Feature::kOtherCodes, fetch(kKeyMain) == Fetch::kNibbles || fetch(kValues) == Fetch::kNibbles);
   }
   need(Feature::kElements, loads_elements(launch));
   return needed;
