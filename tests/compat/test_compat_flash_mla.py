@@ -38,26 +38,36 @@ def sparse_rows(q, rows, scale, sink):
 
 
 @pytest.mark.parametrize(
-    ("kind", "width", "streams"), [(Format.FP8_V32, 576, 1), (Format.FP8_V4, 512, 2), (BF16, 512, 2)]
+    ("kinds", "width", "is_fp8"),
+    [
+        ([Format.FP8_V32], 576, True),
+        ([Format.FP8_V4] * 2, 512, True),
+        ([BF16] * 2, 512, False),
+        ([Format.FP8_V41] * 2, 512, True),
+        ([Format.FP8_V41, Format.FP4_V41], 512, None),
+        ([Format.FP8_V41_SPLIT, Format.FP4_V41_SPLIT], 512, True),
+    ],
 )
 @pytest.mark.emulated
-def test_sparse_flash_mla_decode(backend, kind, width, streams):
+def test_sparse_flash_mla_decode(backend, kinds, width, is_fp8):
     q, sink = randn(3, 2, 5, width), torch.tensor([0.5, -math.inf, math.inf, 3, -2])
     caches, lists, lengths = [], [], [ints([20, 7, 0]), ints([3, 20, 0])]
-    for page_size in (7, 2)[:streams]:
+    for page_size, kind in zip((7, 2), kinds, strict=False):
         caches.append(empty_cache(6, page_size, 1, width, kind))
         reference.write_mla(randn(6 * page_size - 1, 1, width), None, caches[-1], torch.arange(1, 6 * page_size))
         lists.append(torch.randint(1, 6 * page_size, (3, 2, 20), dtype=torch.int32))
         lists[-1][..., 2::5] = -1
-    given = {"is_fp8_kvcache": kind != BF16, "indices": lists[0], "attn_sink": sink, "topk_length": lengths[0]}
-    if streams == 2:
+    passed = [cache if "SPLIT" in cache.format.name else cache.data for cache in caches]
+    given = {"indices": lists[0], "attn_sink": sink, "topk_length": lengths[0]}
+    given |= {} if is_fp8 is None else {"is_fp8_kvcache": is_fp8}
+    if len(kinds) == 2:
         given |= {
-            "extra_k_cache": caches[1].data,
+            "extra_k_cache": passed[1],
             "extra_indices_in_kvcache": lists[1],
             "extra_topk_length": lengths[1],
         }
 
-    out, lse = call(backend, flash_mla_with_kvcache, q, caches[0].data, None, None, 512, *get_mla_metadata(), **given)
+    out, lse = call(backend, flash_mla_with_kvcache, q, passed[0], None, None, 512, *get_mla_metadata(), **given)
 
     for b, i in np.ndindex(3, 2):
         live = [slots[b, i, : length[b]] for slots, length in zip(lists, lengths, strict=False)]
@@ -100,6 +110,8 @@ SPARSE = {"indices": ints([[[0]]])}
         ("k_cache", {"is_fp8_kvcache": True}),
         ("k_cache", {"k_cache": poisoned((2, 4, 1, 584), torch.uint8), "is_fp8_kvcache": True, **SPARSE}),
         ("is_fp8_kvcache", {"k_cache": poisoned((2, 4, 1, 656), torch.uint8)}),
+        ("is_fp8_kvcache", {"k_cache": poisoned((2, 4, 1, 528), torch.uint8), "is_fp8_kvcache": False, **SPARSE}),
+        ("k_cache", {"k_cache": poisoned((2, 4, 1, 528), torch.uint8), **SPARSE}),
         ("attn_sink", {"attn_sink": torch.zeros(2)}),
         ("attn_sink", {"attn_sink": torch.zeros(3), **SPARSE}),
         ("causal", {"causal": True, **SPARSE}),
@@ -118,14 +130,14 @@ def test_errors_use_flash_mlas_names(best_backend, argument, changes):
 
 @pytest.mark.parametrize("is_fp8", [False, True])
 @pytest.mark.parametrize(("row", "dtype"), [(528, torch.uint8), (528, FP8), (288, torch.uint8), (288, torch.int8)])
-def test_v41_caches_are_refused_by_name(best_backend, row, dtype, is_fp8):
+def test_v41_caches_are_not_guessed_where_flash_mla_takes_none(best_backend, row, dtype, is_fp8):
     q, newer = randn(1, 1, 2, 512), poisoned((2, 4, 1, row), dtype)
     older = poisoned((2, 4, 1, 584), torch.uint8) if is_fp8 else randn(2, 4, 1, 512)
     extra = {"extra_k_cache": newer, "extra_indices_in_kvcache": SPARSE["indices"]}
     for argument, cache, more in [
         ("k_cache", newer, {}),
-        ("k_cache", newer, SPARSE),
         ("extra_k_cache", older, SPARSE | extra),
+        *[("k_cache", newer, SPARSE)] * (row == 288),
     ]:
         arguments = (q, cache, ints([[0]]), ints([1]), 512, None)
         with refused(argument, "DeepSeek-V4.1"):

@@ -29,8 +29,9 @@ __all__ = [
     "get_mla_metadata",
 ]
 
-_FORMATS = {656: Format.FP8_V32, 584: Format.FP8_V4}
-_V41_FORMATS = {528: "FP8", 288: "FP4"}
+_FORMATS = {format.row_bytes(channels): format for format, channels in ((Format.FP8_V32, 576), (Format.FP8_V4, 512))}
+# As FlashMLA has read these sizes since 2026-09-30. Before that they were split, and 528 was also V3.2's without RoPE.
+_V41_FORMATS = {format.row_bytes(512): format for format in (Format.FP8_V41, Format.FP4_V41)}
 _PACKED = "[tokens, heads, channels]"
 _KVCACHE_NAMES = {
     "cache": "k_cache",
@@ -86,33 +87,46 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None
     return FlashMLASchedMeta(), None
 
 
-def _cache(name: str, q: Array, data: Array, is_fp8: bool) -> Cache:
-    row = check_shape(name, data, "[pages, page_size, kv_heads, channels]", None, None, None, None)[3]
-    if row in _V41_FORMATS and (is_fp8 or (data.itemsize == 1 and row != last_extent(q))):
-        problem = f"has rows of {row} bytes, which is DeepSeek-V4.1's {_V41_FORMATS[row]} format: it is not supported"
-        raise BadArgumentError(name, problem)
-    if not is_fp8:
-        if row in _FORMATS:
-            raise BadArgumentError("is_fp8_kvcache", f"is False, but {name} has packed rows of {row} bytes")
-        return Cache(data)
-    if row not in _FORMATS:
-        raise BadArgumentError(name, f"has rows of {row} bytes, but an FP8 cache has 656 (V3.2) or 584 (V4)")
-    return Cache(data, format=_FORMATS[row])
+def _data(cache: Cache | Array) -> Array:
+    return cache.data if isinstance(cache, Cache) else cache
 
 
-def _stream(prefix: str, q: Array, data: Array, is_fp8: bool, indices: Array, lengths: Array | None) -> KeyStream:
+def _cache(name: str, q: Array, given: Cache | Array, is_fp8: bool | None, v41: Sequence[Format] = ()) -> Cache:
+    """`v41` are those of V4.1's formats that FlashMLA tells by their size in this place."""
+    if isinstance(given, Cache):
+        return given
+    row = check_shape(name, given, "[pages, page_size, kv_heads, channels]", None, None, None, None)[3]
+    if row in _V41_FORMATS and (is_fp8 or (given.itemsize == 1 and row != last_extent(q))):
+        if _V41_FORMATS[row] not in v41:
+            problem = (
+                f"has rows of {row} bytes, whose format FlashMLA leaves open here: it takes DeepSeek-V4.1's with "
+                "indices only, k_cache in FP8 and extra_k_cache in FP8 or FP4. Pass an attnkit.Cache that names it"
+            )
+            raise BadArgumentError(name, problem)
+        if is_fp8 is None or is_fp8:
+            return Cache(given, format=_V41_FORMATS[row])
+    elif is_fp8:
+        if row not in _FORMATS:
+            sizes = ", ".join(f"{size} ({format.name})" for size, format in (_FORMATS | _V41_FORMATS).items())
+            raise BadArgumentError(name, f"has rows of {row} bytes, but a packed cache has one of {sizes}")
+        return Cache(given, format=_FORMATS[row])
+    elif row not in _FORMATS:
+        return Cache(given)
+    raise BadArgumentError("is_fp8_kvcache", f"is {is_fp8}, but {name} has packed rows of {row} bytes")
+
+
+def _stream(prefix: str, q: Array, cache: Cache, indices: Array, lengths: Array | None) -> KeyStream:
     batch, queries = shape_of(q)[:2]
     check_shape(f"{prefix}.indices", indices, "[batch, tokens, topk]", batch, queries, None)
     if lengths is not None:
         check_shape(f"{prefix}.index_lens", lengths, "[batch]", batch)
         lengths = lengths[:, None]
-    cache = _cache(f"{prefix}.cache", q, data, is_fp8)
     return KeyStream(cache, indices=indices, index_lens=lengths, index_mode=IndexMode.PHYSICAL)
 
 
 def flash_mla_with_kvcache(
     q: Array,
-    k_cache: Array,
+    k_cache: Cache | Array,
     block_table: Array | None,
     cache_seqlens: Array | None,
     head_dim_v: int,
@@ -120,10 +134,10 @@ def flash_mla_with_kvcache(
     num_splits: None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    is_fp8_kvcache: bool = False,
+    is_fp8_kvcache: bool | None = None,
     indices: Array | None = None,
     attn_sink: Array | None = None,
-    extra_k_cache: Array | None = None,
+    extra_k_cache: Cache | Array | None = None,
     extra_indices_in_kvcache: Array | None = None,
     topk_length: Array | None = None,
     extra_topk_length: Array | None = None,
@@ -135,6 +149,9 @@ def flash_mla_with_kvcache(
 
     With `indices` [B, Sq, K] a query attends to those slots of the cache, and to those of `extra_k_cache` that
     `extra_indices_in_kvcache` lists. `attn_sink` scales the output and is no part of the LSE.
+
+    Rows of 528 and 288 bytes are V4.1's interleaved ones, and need no `is_fp8_kvcache`. For any other format of those
+    sizes, pass a `Cache` that names it.
     """
     with called_as("flash_mla_with_kvcache", _KVCACHE_NAMES):
         shape = check_shape("q", q, "[batch, tokens, heads, channels]", None, None, None, None)
@@ -166,17 +183,18 @@ def flash_mla_with_kvcache(
             if causal:
                 raise BadArgumentError("causal", "cannot be combined with indices, which name slots, not positions")
             operator = sparse_mla_attention
-            kv = _stream("kv", q, k_cache, is_fp8_kvcache, indices, topk_length)
+            cache = _cache("k_cache", q, k_cache, is_fp8_kvcache, [Format.FP8_V41])
+            kv = _stream("kv", q, cache, indices, topk_length)
             arguments.update(kv=kv, sinks=attn_sink, lse_counts_sink=False)
             if any(given is not None for given in extras.values()):
-                arguments["extra"] = _stream(
-                    "extra", q, extra_k_cache, is_fp8_kvcache, extra_indices_in_kvcache, extra_topk_length
-                )
+                v41 = list(_V41_FORMATS.values()) if cache.format is Format.FP8_V41 else []
+                extra = _cache("extra_k_cache", q, extra_k_cache, is_fp8_kvcache, v41)
+                arguments["extra"] = _stream("extra", q, extra, extra_indices_in_kvcache, extra_topk_length)
 
         # A graph cannot keep plans in a Python object, and a call without one plans for itself.
         if tile_scheduler_metadata is not None and not is_traced(q):
             shapes = map(shape_of, (indices, extra_indices_in_kvcache, topk_length, extra_topk_length))
-            rows = [(dtype_of(cache), shape_of(cache)[1:]) for cache in (k_cache, extra_k_cache)]
+            rows = [(dtype_of(data), shape_of(data)[1:]) for data in map(_data, (k_cache, extra_k_cache))]
             choices = head_dim_v, bool(causal), arguments["batch_invariant"], context and context.kernel_set
             arguments["plan"] = tile_scheduler_metadata._plan(
                 (shape, *shapes, *rows, *choices),

@@ -12,8 +12,8 @@ from . import _page_table
 from ._inference import working_type
 from ._page_table import Growth
 
-# By a row's channels and its rotary ones: the format that DeepSeek trained with, and its bytes.
-_PACKED_FP8 = {(576, 64): (Format.FP8_V32, 656), (512, 64): (Format.FP8_V4, 584)}
+# By a row's channels and its rotary ones: the format that DeepSeek trained with.
+_PACKED_FP8 = {(576, 64): Format.FP8_V32, (512, 64): Format.FP8_V4}
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def new_pool(
     if codes is None:
         return Cache(part(width, dtype=dtype))
     if codes == torch.float8_e4m3fn and (width, rotary) in _PACKED_FP8:
-        format, size = _PACKED_FP8[width, rotary]
-        return Cache(part(size, dtype=torch.uint8), format=format)
+        format = _PACKED_FP8[width, rotary]
+        return Cache(part(format.row_bytes(width), dtype=torch.uint8), format=format)
     rope = part(rotary, dtype=dtype) if rotary else None
     return Cache(part(width - rotary, dtype=codes), scale=part(dtype=torch.float32), rope=rope)
 
