@@ -3,26 +3,35 @@
 // token axes, packed or batched, as in attention.h.
 #pragma once
 
+#include "attnkit/rope.h"
 #include "attnkit/sparse_mla.h"
 
 namespace attnkit {
 
 /// A layer's constants, for rows of D channels (at most 1024) that stand for r tokens each. All are of any float type.
 struct Compressor {
-  /// [r, C], added to the gates of each group's tokens. C is D, or 2D if groups overlap: a row then also pools the
-  /// first D channels of the group before its own, and takes the last D from its own.
-  Tensor position_bias{};
-  Tensor gain{};  ///< [D]: the RMS norm's
-  Tensor cos{};   ///< [positions, R / 2]: turns adjacent pairs of a row's last R channels; no rotation if left out
+  Tensor position_bias{};  ///< [r, C], added to the gates of each group's tokens; 0 if left out
+  Tensor gain{};           ///< [D]: the RMS norm's; no norm if left out
+  Tensor cos{};            ///< [positions, R / 2]: turns R of a row's channels; no rotation if left out
   Tensor sin{};
-  float epsilon = 1e-6F;  ///< the RMS norm's
-  bool hadamard = false;  ///< transform each row before it is stored, as for an FP8 indexer cache
+  float epsilon = 1e-6F;                 ///< the RMS norm's
+  bool hadamard = false;                 ///< transform each row before it is stored, as for an FP8 indexer cache
+  Pairing pairing = Pairing::kAdjacent;  ///< this and the next are as in RopeOptions
+  bool leading = false;
 };
 
 struct CompressOptions {
   Tensor cu_seqlens_q{};  ///< this and the next are as in AttentionOptions
   Tensor q_lens{};
   Tensor state_slots{};  ///< [B], all different; b if left out. A request with a negative one is skipped.
+
+  /// [B, pages], in place of state_slots. The state is then pages of any size S, and token t is kept in row t % S of
+  /// page state_table[b, t / S], or not at all if that is negative. A call needs the pages of the earlier tokens that
+  /// its rows pool, and those that it writes must all be different.
+  Tensor state_table{};
+
+  /// Output, [Q, D] of any float type: at a token that completes a group, its row before the rotation. 0 elsewhere.
+  Tensor latents{};
 };
 
 /// Writes row w of `stream` for each group w that this call's tokens complete:
@@ -30,7 +39,8 @@ struct CompressOptions {
 ///   row = rope(gain * rms(sum over t of softmax_t(gates[t] + position_bias[t % r]) * values[t]), position w * r)
 ///
 /// in float32, with a softmax for each channel. A row's bits do not depend on how its tokens were cut into calls.
-///   values, gates  [Q, C], of one float type
+///   values, gates  [Q, C], of one float type. C is D, or 2D if groups overlap: a row then also pools the first D
+///                  channels of the group before its own, and takes the last D from its own. Equal gates give a mean.
 ///   state          [slots, S, 2C], float32 or that type. Token t leaves its values and gates in row t % S of its
 ///                  request's slot. S is at least r * C / D, and a request may go back by up to S + 1 - r * C / D
 ///                  tokens from the furthest that it has reached. It needs no clearing, and copying a slot forks it.

@@ -47,14 +47,20 @@ def compress_kv(
     cu_seqlens_q: Array | None = None,
     q_lens: Array | None = None,
     state_slots: Array | None = None,
+    state_table: Array | None = None,
+    latents: Array | None = None,
     context: Context | None = None,
 ) -> None:
     """Pools, normalises, turns and stores a row of `stream` for each group of tokens that this call completes.
 
-    `values` and `gates` are [Q, C], and the stream's `kv_lens` and `residual` count these tokens too. `state`
-    [slots, S, 2 * C] keeps each request's last S tokens, at `[state_slots[b], position % S]`. S is at least the
-    number of tokens that a row pools, plus the most draft tokens that may be rejected, less one.
+    `values` and `gates` are [Q, C], where C is D, or 2 * D if groups overlap. The stream's `kv_lens` and `residual`
+    count these tokens too. `latents` [Q, D] gets each row, unturned, at its group's last token, and zeros elsewhere.
+
+    `state` [slots, S, 2 * C] keeps each request's last S tokens, at `[state_slots[b], position % S]`. S is at least the
+    number of tokens that a row pools, plus the most draft tokens that may be rejected, less one. With `state_table`
+    [B, pages] it is pages of any size S, and keeps a token at `[state_table[b, position // S], position % S]`, unless
+    that page is negative.
     """
-    options = {"cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "state_slots": state_slots, "context": context}
-    operands = {"values": values, "gates": gates, "compressor": compressor, "state": state, "stream": stream}
-    run("compress_kv", operands | options)
+    tokens = {"values": values, "gates": gates, "cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "latents": latents}
+    kept = {"state": state, "state_slots": state_slots, "state_table": state_table, "stream": stream}
+    run("compress_kv", {**tokens, **kept, "compressor": compressor, "context": context})

@@ -167,18 +167,20 @@ class KeyStream:
 class Compressor:
     """A layer's constants for `compress_kv`, whose rows have D channels and stand for r tokens each.
 
-    `position_bias` [r, C] is added to the gates; C is D, or 2 * D if groups overlap. `gain` [D] and `epsilon` are the
-    RMS norm's. `cos` and `sin` [positions, R / 2] turn adjacent pairs of a row's last R channels. With `hadamard`, a
-    row is transformed before it is stored.
+    `position_bias` [r, C] is added to the gates. `gain` [D] and `epsilon` are the RMS norm's, and without a gain there
+    is no norm. `cos` and `sin` [positions, R / 2] turn R channels, which `pairing` and `leading` choose as in `rope`.
+    With `hadamard`, a row is transformed before it is stored.
     """
 
-    position_bias: Array
-    gain: Array
+    position_bias: Array | None = None
+    gain: Array | None = None
     cos: Array | None = None
     sin: Array | None = None
     _: KW_ONLY
     epsilon: float = 1e-6
     hadamard: bool = False
+    pairing: Pairing = Pairing.ADJACENT
+    leading: bool = False
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

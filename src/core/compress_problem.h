@@ -15,6 +15,7 @@ struct CompressSpan {
   Range fresh;       // the positions of this call's tokens; empty if the request is skipped
   int to_token = 0;  // added to one of them, gives its place on the token axis
   int state_slot = 0;
+  TokenSpan own;
 };
 
 // A run of floats.
@@ -38,31 +39,36 @@ struct CompressProblem {
   int width = 0;
   int groups = 1;  // that a row pools
 
-  View position_bias;  // [token of its group, channel]
-  View gain;           // [channel]
+  View position_bias;  // [token of its group, channel], or none
+  View gain;           // [channel], or no norm
   View cos;            // [position, pair]
   View sin;
   int table_rows = 0;
   int pairs = 0;
+  int first_rotary = 0;
+  Pairing pairing = Pairing::kAdjacent;
   float epsilon = 0;
   bool hadamard = false;
 
   View state;        // [slot, row, channel]: values, then gates
   View state_slots;  // [request]
+  View state_table;  // [request, column]; with it, a slot is a page and not a ring
   int slot_count = 0;
   int state_rows = 0;
+  int state_columns = 0;
 
   Stream stream;
+  View latents;  // [request, token, -, channel]
 
   ATTNKIT_INLINE int token_width() const { return groups * width; }
 
   ATTNKIT_INLINE CompressSpan span(int request) const {
     const TokenSpan own = tokens.span(request);
     const KeySpan keys = stream.span(request, 0);
-    const int64_t slot = state_slots ? state_slots.integer(request) : request;
-    if (slot < 0 || slot >= slot_count || own.used > keys.tokens) return {keys};
+    const int64_t slot = state_slots ? state_slots.integer(request) : state_table ? 0 : request;
+    if (slot < 0 || slot >= slot_count || own.used > keys.tokens) return {.keys = keys, .own = own};
     const int first = keys.tokens - own.used;
-    return {keys, {first, keys.tokens}, own.first - first, static_cast<int>(slot)};
+    return {keys, {first, keys.tokens}, own.first - first, static_cast<int>(slot), own};
   }
 
   // The rows whose last token is fresh. There are no more of them than chunks of `ratio` tokens.
@@ -76,11 +82,25 @@ struct CompressProblem {
 
   // The fresh positions that the state has room for.
   ATTNKIT_INLINE Range saved_positions(const CompressSpan& span) const {
-    return {max_of(span.fresh.begin, span.fresh.end - state_rows), span.fresh.end};
+    return state_table ? span.fresh : Range{max_of(span.fresh.begin, span.fresh.end - state_rows), span.fresh.end};
   }
 
-  ATTNKIT_INLINE char* state_at(const CompressSpan& span, int position, int channel) const {
-    return state.at(span.state_slot, position % state_rows, channel);
+  // Where the state keeps a position. No slot if its table entry is not a page.
+  ATTNKIT_INLINE Slot state_row(const CompressSpan& span, int position) const {
+    if (!state_table) return {span.state_slot, position % state_rows};
+    const int column = position / state_rows;
+    const int64_t page = column < state_columns ? state_table.integer(span.keys.request, column) : -1;
+    return page >= 0 && page < slot_count ? Slot{static_cast<int>(page), position % state_rows} : Slot{};
+  }
+
+  ATTNKIT_INLINE char* latent(const CompressSpan& span, int row) const {
+    return latents.at(span.keys.request, (row + 1) * stream.ratio - 1 + span.to_token);
+  }
+
+  // The latent of the request's token i, padding included, if no row goes there. Otherwise null.
+  ATTNKIT_INLINE char* blank_latent(const CompressSpan& span, int i) const {
+    const bool completes = i < span.fresh.size() && (span.fresh.begin + i + 1) % stream.ratio == 0;
+    return completes ? nullptr : latents.at(span.keys.request, span.own.first + i);
   }
 
   ATTNKIT_INLINE Channels fresh_channels(const View& input, const CompressSpan& span, int position, int first) const {
@@ -95,7 +115,8 @@ struct CompressProblem {
     if (position >= span.fresh.begin) {
       return {fresh_channels(values, span, position, first), fresh_channels(gates, span, position, first), bias};
     }
-    const char* saved = state_at(span, position, first);
+    const Slot slot = state_row(span, position);
+    const char* saved = state.at(max_of(slot.page, 0), slot.offset, first);
     return {{saved, state.stride[2], state.dtype},
             {saved + token_width() * state.stride[2], state.stride[2], state.dtype},
             bias};

@@ -112,13 +112,18 @@ Fields fields_of(const Compressor& compressor) {
            {"cos", &compressor.cos},
            {"sin", &compressor.sin},
            {"epsilon", &compressor.epsilon},
-           {"hadamard", &compressor.hadamard}}};
+           {"hadamard", &compressor.hadamard},
+           {"pairing", choice(compressor.pairing)},
+           {"leading", &compressor.leading}}};
 }
 
 Fields fields_of(const CompressOptions& options) {
-  return {
-      nullptr,
-      {{"cu_seqlens_q", &options.cu_seqlens_q}, {"q_lens", &options.q_lens}, {"state_slots", &options.state_slots}}};
+  return {nullptr,
+          {{"cu_seqlens_q", &options.cu_seqlens_q},
+           {"q_lens", &options.q_lens},
+           {"state_slots", &options.state_slots},
+           {"state_table", &options.state_table},
+           {"latents", &options.latents, kWritten}}};
 }
 
 Fields fields_of(const IndexOptions& options) {

@@ -27,9 +27,9 @@ void lower_compressor(const Call& call, const Compressor& given, const Argument&
   }
   problem.groups = token_width / width;
   const Argument bias = call[given.position_bias];
-  bias.required().floats().shape({problem.stream.ratio, token_width}, "[stream.ratio, channels of values]");
+  bias.floats().shape({problem.stream.ratio, token_width}, "[stream.ratio, channels of values]");
   problem.position_bias = bias.view();
-  problem.gain = call[given.gain].required().floats().shape({width}, "[cache channels]").view();
+  problem.gain = call[given.gain].floats().shape({width}, "[cache channels]").view();
 
   const Argument cos = call[given.cos];
   const Argument sin = call[given.sin];
@@ -39,6 +39,8 @@ void lower_compressor(const Call& call, const Compressor& given, const Argument&
     problem.table_rows = cos.count(0, 1, kMaxLength, "rows");
     problem.pairs = cos.count(1, 0, width / 2, "columns (one for each pair of channels)");
   }
+  problem.first_rotary = given.leading ? 0 : width - 2 * problem.pairs;
+  problem.pairing = given.pairing;
   problem.epsilon = given.epsilon;
   if (!std::isfinite(given.epsilon) || given.epsilon <= 0) {
     call.fail(given.epsilon, "is ", given.epsilon, ", expected a positive, finite number");
@@ -49,14 +51,24 @@ void lower_compressor(const Call& call, const Compressor& given, const Argument&
   }
 }
 
-void lower_state(const Call& call, const Tensor& given, const Tensor& slots, CompressProblem& problem) {
+void lower_state(const Call& call, const Tensor& given, const CompressOptions& options, CompressProblem& problem) {
   const int requests = problem.tokens.requests;
+  const Argument slots = call[options.state_slots];
+  const Argument table = call[options.state_table];
+  if (slots && table) table.fail("cannot be combined with ", slots);
   const Argument state = call[given];
   state.type({DType::kFloat32, problem.values.dtype});
   problem.state = state.shape({kAny, kAny, int64_t{2} * problem.token_width()}, "[slots, rows, 2 * channels]").view();
+  if (table) {
+    problem.slot_count = state.count(0, 1, kMaxLength, "pages");
+    problem.state_rows = state.count(1, 1, kMaxLength, "rows per page");
+    problem.state_table = table.integers().shape({requests, kAny}, "[requests, pages]").view();
+    problem.state_columns = table.count(1, 0, kMaxLength, "columns");
+    return;
+  }
   problem.slot_count = state.count(0, slots ? 0 : requests, kMaxLength, "slots");
   problem.state_rows = state.count(1, problem.groups * problem.stream.ratio, kMaxLength, "rows per slot");
-  problem.state_slots = call[slots].integers().shape({requests}, "[requests]").view();
+  problem.state_slots = slots.integers().shape({requests}, "[requests]").view();
 }
 
 void check_state_slots(const Argument& slots, const CompressProblem& on_host) {
@@ -79,12 +91,33 @@ void check_state_slots(const Argument& slots, const CompressProblem& on_host) {
   }
 }
 
+// The earlier tokens that the new rows pool must have pages. A fresh one may go without.
+void check_state_pages(const Argument& table, const CompressProblem& on_host, const CompressSpan& span) {
+  if (span.fresh.size() == 0) return;
+  const int request = span.keys.request;
+  const Range rows = on_host.completed_rows(span);
+  const Range read{rows.size() > 0 ? on_host.pooled_positions(rows.begin).begin : span.fresh.begin, span.fresh.begin};
+  const int last = (span.fresh.end - 1) / on_host.state_rows;
+  if (last >= on_host.state_columns) {
+    table.fail("has ", on_host.state_columns, " columns, but request ", request, " needs ", last + 1);
+  }
+  for (int column = read.begin / on_host.state_rows; column <= last; ++column) {
+    const int64_t page = on_host.state_table.integer(request, column);
+    const bool needed = read.size() > 0 && column * on_host.state_rows < read.end;
+    if (page >= on_host.slot_count || (page < 0 && needed)) {
+      table.fail("names page ", page, " in column ", column, " for request ", request, ", but the state has ",
+                 on_host.slot_count, " pages");
+    }
+  }
+}
+
 void check_compress_values(Call& call, const TokenAxes& axes, const KeyStream& given, const Tensor& cos,
-                           const Tensor& state_slots, CompressProblem problem) {
+                           const CompressOptions& options, CompressProblem problem) {
   problem.tokens = check_token_values(call, axes);
   problem.stream = check_lengths(call, given, problem.stream, problem.tokens);
   problem.state_slots = call.on_host(problem.state_slots);
-  if (problem.state_slots) check_state_slots(call[state_slots], problem);
+  problem.state_table = call.on_host(problem.state_table);
+  if (problem.state_slots) check_state_slots(call[options.state_slots], problem);
   const Stream& stream = problem.stream;
   for (int request = 0; request < problem.tokens.requests; ++request) {
     if (problem.state_slots && problem.state_slots.integer(request) < 0) continue;
@@ -93,6 +126,7 @@ void check_compress_values(Call& call, const TokenAxes& axes, const KeyStream& g
       call.fail(given.kv_lens, "and ", call[given.residual], " come to ", span.keys.tokens, " tokens for request ",
                 request, ", but they must count this call's ", used);
     }
+    if (problem.state_table) check_state_pages(call[options.state_table], problem, span);
     const Range rows = problem.completed_rows(span);
     for (int row = rows.begin; row < rows.end; ++row) {
       if (!stream.locate(span.keys, row)) {
@@ -130,8 +164,11 @@ CallInfo compress_kv(const Tensor& values, const Tensor& gates, const Compressor
   }
 
   lower_compressor(call, compressor, fresh, problem);
-  lower_state(call, state, options.state_slots, problem);
-  if (call.checks_values()) check_compress_values(call, axes, rows, compressor.cos, options.state_slots, problem);
+  lower_state(call, state, options, problem);
+  const Argument latents = call[options.latents];
+  problem.latents =
+      axes.view(latents.floats().shape(axes.shape() + Shape{problem.width}, "[tokens, cache channels]"), true);
+  if (call.checks_values()) check_compress_values(call, axes, rows, compressor.cos, options, problem);
   return call.run(problem);
 }
 

@@ -113,9 +113,11 @@ TEST(PublicSurface, KeepsTheOrderOfFields) {
                      s.plan, s.batch_invariant);
   });
   expect_order<RopeOptions>([](auto& s) { return addresses(s.positions, s.pairing, s.leading, s.inverse); });
-  expect_order<Compressor>(
-      [](auto& s) { return addresses(s.position_bias, s.gain, s.cos, s.sin, s.epsilon, s.hadamard); });
-  expect_order<CompressOptions>([](auto& s) { return addresses(s.cu_seqlens_q, s.q_lens, s.state_slots); });
+  expect_order<Compressor>([](auto& s) {
+    return addresses(s.position_bias, s.gain, s.cos, s.sin, s.epsilon, s.hadamard, s.pairing, s.leading);
+  });
+  expect_order<CompressOptions>(
+      [](auto& s) { return addresses(s.cu_seqlens_q, s.q_lens, s.state_slots, s.state_table, s.latents); });
   expect_order<IndexOptions>([](auto& s) {
     return addresses(s.cu_seqlens_q, s.q_lens, s.scores, s.slots_in, s.block_size, s.newest_blocks, s.rows);
   });

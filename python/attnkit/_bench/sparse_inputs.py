@@ -20,6 +20,7 @@ from .rows import Rows, random_rows
 
 _PAIRS = 32
 _FLOAT8_TOLERANCE = 0.05  # for `row_error`: twice what rounding to float8 comes to
+_FLOAT4_TOLERANCE = 0.2  # likewise
 
 
 def _tables(device: Device, rows: int, pairs: int) -> tuple[Array, Array]:
@@ -52,6 +53,30 @@ def compress(
 ) -> Workload:
     rows = random_rows(device, (requests, 3 + tokens // ratio, width), 2, "bfloat16", storage, ratio)
     return _compress_stage(device, rows, width, tokens, 2 if ratio == 4 else 1, storage == "fp8_indexer")
+
+
+def pool(
+    device: Device, norm: bool = False, halves: bool = False, storage: str = "plain", width: int = 128
+) -> Workload:
+    """The compressor without a position bias, with a paged state and its latents. Its 7 tokens follow 5."""
+    requests, ratio, tokens = 2, 4, 7
+    rows = random_rows(device, (requests, 3, width), 2, "bfloat16", storage, ratio)
+    gain = device.normal((width,), "float32") if norm else None
+    pairing = Pairing.HALVES if halves else Pairing.ADJACENT
+    compressor = Compressor(None, gain, *_tables(device, 12, _PAIRS), pairing=pairing, leading=halves)
+    values, gates = (device.normal((requests, tokens, width)) for _ in range(2))
+    arguments = values, gates, compressor, device.normal((8, 3, 2 * width), "float32"), rows.stream
+    table = device.put(device.rng.permutation(8).reshape(requests, 4), "int32")
+    latents = device.empty((requests, tokens, width), "float32")
+
+    def check(result: Array) -> float:
+        stored, expected = reference.compress_kv(*arguments, state_table=table, return_latents=True)
+        limit = tolerance("bfloat16") if storage == "plain" else _FLOAT4_TOLERANCE
+        last = row_error(rows.last_row(device, requests - 1), stored[-1], limit)
+        return max(last, row_error(to_host(result), expected, tolerance("float32")))
+
+    call = Call(compress_kv, *arguments, state_table=table, latents=latents)
+    return Workload(calls=[call], outputs=[latents], check=check)
 
 
 def v4_layer(
@@ -167,6 +192,9 @@ def checks(device_type: str) -> list[Case]:
         Case("compress-overlapping", compress, {"tokens": 7, "storage": "fp8_v4"}),
         Case("compress-128", compress, {"tokens": 3, "width": 72, "ratio": 128}),
         Case("compress-indexer", compress, {"width": 128, "storage": "fp8_indexer"}),
+        Case("compress-bare", pool),
+        Case("compress-halves", pool, {"norm": True, "halves": True, "storage": "mxfp4_indexer"}),
+        Case("compress-fp4", pool, {"norm": True, "width": 512, "storage": "fp4_v41"}),
         Case("v4-layer-small", v4_layer, {"requests": 2, "context": 1000, "heads": 20, "top_k": 40}),
         Case("rope-adjacent", rotation, {"tokens": 7, "heads": 3}),
         Case("rope-halves", rotation, {"tokens": 7, "heads": 3, "width": 37, "pairs": 11, "halves": True}),

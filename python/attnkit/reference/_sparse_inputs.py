@@ -7,6 +7,7 @@ import numpy as np
 from .._arrays import last_extent, shape_of
 from .._types import Array, Compressor, KeyStream, Pairing
 from ._arrays import Floats, to_floats, to_integers, to_numpy
+from ._caches import Rows
 from ._selection import request_tokens
 
 
@@ -43,13 +44,13 @@ def hadamard(x: Array, **_: Any) -> Floats:
     return np.asarray(to_floats(x) @ matrix / np.sqrt(len(matrix)))
 
 
-def compressed_rows(values: Floats, gates: Floats, compressor: Compressor, first_row: int = 0) -> Floats:
-    """The rows of the whole groups among a request's tokens, which start with group `first_row`."""
-    bias, gain = to_floats(compressor.position_bias), to_floats(compressor.gain)
-    (ratio, channels), width = bias.shape, len(gain)
-    count = len(values) // ratio
+def pooled_rows(values: Floats, gates: Floats, compressor: Compressor, ratio: int, width: int) -> Floats:
+    """The unturned rows of the whole groups among some tokens."""
+    count, channels = len(values) // ratio, values.shape[1]
     a = values[: count * ratio].reshape(count, ratio, channels)
-    g = gates[: count * ratio].reshape(count, ratio, channels) + bias
+    g = gates[: count * ratio].reshape(count, ratio, channels)
+    if compressor.position_bias is not None:
+        g = g + to_floats(compressor.position_bias)
     if channels > width:
 
         def overlap(x: Floats, before_first: float) -> Floats:
@@ -59,10 +60,17 @@ def compressed_rows(values: Floats, gates: Floats, compressor: Compressor, first
         a, g = overlap(a, 0), overlap(g, -np.inf)
     weights = np.exp(g - g.max(axis=1, keepdims=True))
     rows = (weights * a).sum(axis=1) / weights.sum(axis=1)
-    rows = gain * rows / np.sqrt((rows**2).mean(axis=1, keepdims=True) + compressor.epsilon)
+    if compressor.gain is not None:
+        rows = to_floats(compressor.gain) * rows / np.sqrt((rows**2).mean(axis=1, keepdims=True) + compressor.epsilon)
+    return np.asarray(rows)
+
+
+def finished_rows(pooled: Floats, compressor: Compressor, positions: Array) -> Floats:
+    """What is stored of rows whose groups start at `positions`."""
     if compressor.cos is not None:
-        rows = rope(rows, compressor.cos, compressor.sin, (first_row + np.arange(count)) * ratio)
-    return hadamard(rows) if compressor.hadamard else np.asarray(rows)
+        tables = compressor.cos, compressor.sin
+        pooled = rope(pooled, *tables, positions, pairing=compressor.pairing, leading=compressor.leading)
+    return hadamard(pooled) if compressor.hadamard else pooled
 
 
 def compress_kv(
@@ -75,24 +83,31 @@ def compress_kv(
     cu_seqlens_q: Array | None = None,
     q_lens: Array | None = None,
     state_slots: Array | None = None,
+    state_table: Array | None = None,
+    return_latents: bool = False,
     **_: Any,
-) -> Floats:
-    """The rows [rows, D] that the call would store, request by request. It changes neither the cache nor the state."""
+) -> Any:
+    """The rows [rows, D] that the call would store, request by request, and perhaps `latents`. It writes nothing."""
     ratio, channels = stream.ratio, last_extent(values)
-    width = last_extent(compressor.gain)
+    width = Rows(stream.cache, ragged=stream.cu_seqlens_kv is not None).width
     fresh = np.concatenate([to_floats(values), to_floats(gates)], axis=-1).reshape(-1, 2 * channels)
     lengths = np.diff(to_integers(stream.cu_seqlens_kv)) if stream.kv_lens is None else to_integers(stream.kv_lens)
     ends = lengths * ratio + (0 if stream.residual is None else to_integers(stream.residual))
     slots = np.arange(len(ends)) if state_slots is None else to_integers(state_slots)
-    rings = to_numpy(state)
-    results = [np.zeros((0, width))]
-    for tokens, end, slot in zip(request_tokens(shape_of(values)[:-1], cu_seqlens_q, q_lens), ends, slots, strict=True):
-        if slot < 0:
+    kept = to_numpy(state)
+    results, latents = [np.zeros((0, width))], np.zeros((len(fresh), width))
+    for b, tokens in enumerate(request_tokens(shape_of(values)[:-1], cu_seqlens_q, q_lens)):
+        start = ends[b] - len(tokens)
+        rows = np.arange(start // ratio, ends[b] // ratio)
+        if slots[b] < 0 or len(rows) == 0:
             continue
-        start = end - len(tokens)
-        first_row = max(start // ratio - (channels > width), 0)
-        kept = to_floats(rings[slot, np.arange(first_row * ratio, start) % rings.shape[1]])
-        history = np.vstack([kept, fresh[tokens]])
-        rows = compressed_rows(history[:, :channels], history[:, channels:], compressor, first_row)
-        results.append(rows[start // ratio - first_row :])
-    return np.vstack(results)
+        first_row = max(rows[0] - (channels > width), 0)
+        columns, offsets = np.divmod(np.arange(first_row * ratio, start), kept.shape[1])
+        pages = slots[b] if state_table is None else to_integers(state_table)[b, columns]
+        history = np.vstack([to_floats(kept[pages, offsets]), fresh[tokens]])
+        pooled = pooled_rows(history[:, :channels], history[:, channels:], compressor, ratio, width)[-len(rows) :]
+        latents[np.asarray(tokens)[(rows + 1) * ratio - 1 - start]] = pooled
+        results.append(finished_rows(pooled, compressor, rows * ratio))
+    return (
+        (np.vstack(results), latents.reshape(*shape_of(values)[:-1], width)) if return_latents else np.vstack(results)
+    )

@@ -14,6 +14,16 @@ Range piece_of(Range range, int index, int size) {
   return {begin, min_of(begin + size, range.end)};
 }
 
+void blank_latents(const CompressProblem& problem, const CompressSpan& span, Range tokens) {
+  const int64_t stride = problem.latents.stride[3];
+  const int size = size_of(problem.latents.dtype);
+  const int run = stride == size ? problem.width : 1;
+  for (int i = tokens.begin; i < tokens.end; ++i) {
+    char* latent = problem.blank_latent(span, i);
+    for (int c = 0; latent && c < problem.width; c += run) memset(latent + c * stride, 0, int64_t{run} * size);
+  }
+}
+
 }  // namespace
 
 CallInfo run(const CpuCall& call, const CompressProblem& problem) {
@@ -44,6 +54,7 @@ CallInfo run(const CpuCall& call, const CompressProblem& problem) {
     for (int at = positions.begin; at < positions.end; ++at) {
       save_token(problem, span, at, workspace.get(scratch, worker));
     }
+    if (problem.latents) blank_latents(problem, span, piece_of({0, span.own.owned}, chunk.index, kTokensPerItem));
   });
   return info;
 }

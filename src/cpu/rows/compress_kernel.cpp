@@ -25,13 +25,14 @@ void pool(const CompressProblem& problem, const CompressSpan& span, int row, con
     for (int position = positions.begin; position < positions.end; ++position) {
       const PoolTerm term = problem.term(span, row, position);
       load_channels(term.gates, width, s.gates);
-      load_channels(term.bias, width, s.bias);
+      if (problem.position_bias) load_channels(term.bias, width, s.bias);
       if (with_values) load_channels(term.values, width, s.values);
       for (int c = 0; c < width; c += kLanes) visit(c, load(s.gates + c) + load(s.bias + c));
     }
   };
   for (int c = 0; c < width; c += kLanes) {
     store(s.highest + c, splat(-kInfinity));
+    store(s.bias + c, Floats{});
     store(s.total + c, Floats{});
     store(s.row + c, Floats{});
   }
@@ -62,10 +63,9 @@ void rotate(const CompressProblem& problem, int row, const Scratch& s) {
   const int at = problem.table_row(row);
   load_channels({problem.cos.at(at), problem.cos.stride[1], problem.cos.dtype}, problem.pairs, cos);
   load_channels({problem.sin.at(at), problem.sin.stride[1], problem.sin.dtype}, problem.pairs, sin);
-  const int count = 2 * problem.pairs;
-  float* const rotary = s.row + problem.width - count;
-  turn_pairs(Pairing::kAdjacent, problem.pairs, cos, sin, 1, rotary, turned);
-  memcpy(rotary, turned, count * sizeof(float));
+  float* const rotary = s.row + problem.first_rotary;
+  turn_pairs(problem.pairing, problem.pairs, cos, sin, 1, rotary, turned);
+  memcpy(rotary, turned, sizeof(float) * 2 * problem.pairs);
 }
 
 void compress(const CompressProblem& problem, const CompressSpan& span, int row, float* scratch) {
@@ -73,17 +73,23 @@ void compress(const CompressProblem& problem, const CompressSpan& span, int row,
   const Scratch s{nth(0), nth(1), nth(2), nth(3), nth(4), nth(5)};
   static_assert(sizeof(Scratch) == kCompressScratchRows * sizeof(float*));
   pool(problem, span, row, s);
-  normalise(problem, s.row, s.values);
+  if (problem.gain) normalise(problem, s.row, s.values);
+  if (const View& latents = problem.latents) {
+    store_floats(problem.latent(span, row), latents.dtype, latents.stride[3], problem.width, s.row);
+  }
   if (problem.pairs > 0) rotate(problem, row, s);
   if (problem.hadamard) hadamard_in_place(s.row, problem.width);
   encode_row(problem.stream.keys, problem.stream.locate(span.keys, row), 0, s.row);
 }
 
 void save(const CompressProblem& problem, const CompressSpan& span, int position, float* scratch) {
+  const Slot slot = problem.state_row(span, position);
+  if (!slot) return;
   const int width = problem.token_width();
   load_channels(problem.fresh_channels(problem.values, span, position, 0), width, scratch);
   load_channels(problem.fresh_channels(problem.gates, span, position, 0), width, scratch + width);
-  store_floats(problem.state_at(span, position, 0), problem.state.dtype, problem.state.stride[2], 2 * width, scratch);
+  store_floats(problem.state.at(slot.page, slot.offset), problem.state.dtype, problem.state.stride[2], 2 * width,
+               scratch);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // A block pools one row, with a thread for each channel. A second kernel then saves the newest tokens, since it
-// overwrites state that the first may read.
+// overwrites state that the first may read, and blanks the latents that got no row.
 #include <cfloat>
 
 #include "core/compress_problem.h"
@@ -42,7 +42,7 @@ __device__ __forceinline__ float pool(const CompressProblem& problem, const Comp
       const PoolTerm term = problem.term(span, row, min_of(first + i, positions.end - 1));
       values[i] = load_bits(term.values, c);
       gates[i] = load_bits(term.gates, c);
-      biases[i] = load_bits(term.bias, c);
+      biases[i] = problem.position_bias ? load_bits(term.bias, c) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kTermsAtOnce; ++i) {
@@ -85,23 +85,41 @@ __global__ void __launch_bounds__(kMaxCompressedWidth) pool_kernel(CompressProbl
   // Spare threads repeat the last channel, and add nothing to the norm.
   const int thread = ptx::thread_index();
   const int c = min_of(thread, problem.width - 1);
-  const int rotary = c - (problem.width - 2 * problem.pairs);
-  const float gain = problem.gain.real(c);
-  const float cos = rotary >= 0 ? problem.cos.real(problem.table_row(row), rotary / 2) : 1.F;
-  const float sin = rotary >= 0 ? problem.sin.real(problem.table_row(row), rotary / 2) : 0.F;
+  const int rotary = c - problem.first_rotary;
+  const bool turns = Range{0, 2 * problem.pairs}.contains(rotary);
+  const bool adjacent = problem.pairing == Pairing::kAdjacent;
+  const bool second = adjacent ? rotary % 2 != 0 : rotary >= problem.pairs;
+  const int apart = adjacent ? 1 : problem.pairs;
+  const int pair = adjacent ? rotary / 2 : rotary - (second ? apart : 0);
+  const float gain = problem.gain ? problem.gain.real(c) : 1.F;
+  const float cos = turns ? problem.cos.real(problem.table_row(row), pair) : 1.F;
+  const float sin = turns ? problem.sin.real(problem.table_row(row), pair) : 0.F;
   float x[1] = {pool(problem, span, row, c)};
-  const float squares = sum_across_block(thread == c ? x[0] * x[0] : 0.F);
-  x[0] = x[0] / sqrtf(squares / static_cast<float>(problem.width) + problem.epsilon) * gain;
+  if (problem.gain) {
+    const float squares = sum_across_block(thread == c ? x[0] * x[0] : 0.F);
+    x[0] = x[0] / sqrtf(squares / static_cast<float>(problem.width) + problem.epsilon) * gain;
+  }
+  if (const View& latents = problem.latents; latents && thread == c) {
+    store_float(problem.latent(span, row) + c * latents.stride[3], latents.dtype, x[0]);
+  }
 
   exchange[thread] = x[0];
   __syncthreads();
-  if (rotary >= 0) {
-    x[0] = rotary % 2 ? turn_second(exchange[c - 1], x[0], cos, sin) : turn_first(x[0], exchange[c + 1], cos, sin);
+  if (turns) {
+    x[0] = second ? turn_second(exchange[c - apart], x[0], cos, sin) : turn_first(x[0], exchange[c + apart], cos, sin);
   }
   if (problem.hadamard) hadamard_across_block(x, problem.width, exchange);
   finished[thread] = x[0];
   __syncthreads();
   if (thread < 32) store_row(problem.stream.keys, slot, 0, finished);
+}
+
+__device__ __forceinline__ void blank_latents(const CompressProblem& problem, const CompressSpan& span, int first,
+                                              int c) {
+  const View& latents = problem.latents;
+  for (int i = first; i < min_of(first + kTermsAtOnce, span.own.owned); ++i) {
+    if (char* latent = problem.blank_latent(span, i)) store_float(latent + c * latents.stride[3], latents.dtype, 0);
+  }
 }
 
 // A block saves some channels of a chunk of tokens.
@@ -112,6 +130,7 @@ __global__ void __launch_bounds__(kSaveThreads) save_kernel(CompressProblem prob
   const CompressSpan span = problem.span(chunk.request);
   const Range saved = problem.saved_positions(span);
   const int c = static_cast<int>(blockIdx.y) * kSaveThreads + ptx::thread_index();
+  if (problem.latents && c < problem.width) blank_latents(problem, span, chunk.index * kTermsAtOnce, c);
   const int count = min_of(saved.size() - chunk.index * kTermsAtOnce, kTermsAtOnce);
   if (c >= problem.token_width() || count <= 0) return;
   const int first = saved.begin + chunk.index * kTermsAtOnce;
@@ -123,8 +142,8 @@ __global__ void __launch_bounds__(kSaveThreads) save_kernel(CompressProblem prob
     values[i] = load_bits(problem.fresh_channels(problem.values, span, first + i, 0), c);
     gates[i] = load_bits(problem.fresh_channels(problem.gates, span, first + i, 0), c);
   }
-  const auto save = [&](int position, int channel, uint32_t bits) {
-    char* at = problem.state_at(span, position, channel);
+  const auto save = [&](Slot slot, int channel, uint32_t bits) {
+    char* at = problem.state.at(slot.page, slot.offset, channel);
     if (problem.state.dtype == DType::kFloat32) {
       *reinterpret_cast<float*>(at) = widen(bits, problem.values.dtype);
     } else {
@@ -134,8 +153,10 @@ __global__ void __launch_bounds__(kSaveThreads) save_kernel(CompressProblem prob
 #pragma unroll
   for (int i = 0; i < kTermsAtOnce; ++i) {
     if (i >= count) break;
-    save(first + i, c, values[i]);
-    save(first + i, problem.token_width() + c, gates[i]);
+    const Slot slot = problem.state_row(span, first + i);
+    if (!slot) continue;
+    save(slot, c, values[i]);
+    save(slot, problem.token_width() + c, gates[i]);
   }
 }
 
