@@ -141,6 +141,7 @@ const std::vector<Instruction>& instructions() {
     {"vdpbf16ps", "bf16", false, 32, true, ATTNKIT_DOT("zmm", "vdpbf16ps")},
     {"vpmaddubsw/256", "avx", true, 32, true, ATTNKIT_BYTE_DOT("ymm")},
     {"vpmaddubsw/512", "avx512", true, 64, true, ATTNKIT_BYTE_DOT("zmm")},
+    {"vpdpbusd/256", "avx2_vnni", true, 32, true, ATTNKIT_DOT("ymm", "%{vex%} vpdpbusd")},
     {"vpdpbusd", "avx512_", true, 64, __builtin_cpu_supports("avx512vnni") != 0, ATTNKIT_DOT("zmm", "vpdpbusd")},
 #elif defined(__aarch64__)
     {"fmla", "neon", false, 8, true, ATTNKIT_DOT("0x4E2FCDC0")},

@@ -1,4 +1,4 @@
-// portable.h for AVX2 with FMA and F16C.
+// portable.h for AVX2 with FMA and F16C, with or without AVX-VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -45,8 +45,21 @@ ATTNKIT_INLINE void store_uint8(void* to, Words x) {
 }
 ATTNKIT_INLINE void store_float16(void* to, Floats x) { store_as(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+#ifdef __AVXVNNI__
+#define ATTNKIT_ISA_BYTE_DOT
+// In assembly, so that the sums stay in their registers, as in add_product.
+ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
+  asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
+ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
+#else
 ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
   return sums + bits_as<Ints>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
 }
+#endif
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -1,4 +1,4 @@
-// portable.h for NEON, as every AArch64 processor has it, or with its bfloat16 and int8 dot products.
+// portable.h for NEON, as every AArch64 processor has it, or with its int8 and bfloat16 dot products.
 #pragma once
 
 #include <arm_neon.h>
@@ -44,12 +44,15 @@ ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
   return sums + vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
 }
 
-#if defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC) && defined(__ARM_FEATURE_DOTPROD)
+#ifdef __ARM_FEATURE_DOTPROD
 #define ATTNKIT_ISA_BYTE_DOT
-#define ATTNKIT_ISA_PAIR_DOT
 ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
   return vdotq_s32(sums, vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b));
 }
+#endif
+
+#ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
+#define ATTNKIT_ISA_PAIR_DOT
 ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
   return vbfdotq_f32(sums, vreinterpretq_bf16_u32(a), vreinterpretq_bf16_u32(b));
 }

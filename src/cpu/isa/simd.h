@@ -12,11 +12,15 @@
 
 #define ATTNKIT_ISA_HEADER_portable "cpu/isa/portable.h"
 #define ATTNKIT_ISA_HEADER_neon "cpu/isa/neon.h"
+#define ATTNKIT_ISA_HEADER_neon_dot "cpu/isa/neon.h"
 #define ATTNKIT_ISA_HEADER_neon_bf16 "cpu/isa/neon.h"
+#define ATTNKIT_ISA_HEADER_neon_mmla "cpu/isa/neon.h"
 #define ATTNKIT_ISA_HEADER_avx2 "cpu/isa/avx2.h"
+#define ATTNKIT_ISA_HEADER_avx2_vnni "cpu/isa/avx2.h"
 #define ATTNKIT_ISA_HEADER_avx512 "cpu/isa/avx512.h"
 #define ATTNKIT_ISA_HEADER_avx512_vnni "cpu/isa/avx512.h"
 #define ATTNKIT_ISA_HEADER_avx512_bf16 "cpu/isa/avx512.h"
+#define ATTNKIT_ISA_HEADER_amx "cpu/isa/avx512.h"
 #define ATTNKIT_JOIN(a, b) a##b
 #define ATTNKIT_ISA_HEADER(set) ATTNKIT_JOIN(ATTNKIT_ISA_HEADER_, set)
 #include ATTNKIT_ISA_HEADER(ATTNKIT_ISA)

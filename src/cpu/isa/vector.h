@@ -12,16 +12,21 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 constexpr KernelSet kThisSet = KernelSet::ATTNKIT_ISA_ENUMERATOR;
+constexpr bool kIsArm = traits_of(kThisSet).family == Family::kArm;
 constexpr int kLanes = lanes_of(kThisSet);
 constexpr int kVectorBytes = 4 * kLanes;
-constexpr int kRegisters = kThisSet == KernelSet::kPortable || kThisSet == KernelSet::kAvx2 ? 16 : 32;
+constexpr int kRegisters = kLanes == 16 || kIsArm ? 32 : 16;
 constexpr int kSumRegisters = kRegisters * 3 / 4;  // the rest hold a product's operands
 
 // Whether dot_pairs and dot_bytes are single instructions. They are correct either way.
-constexpr bool kHasPairDot = kThisSet >= KernelSet::kAvx512Bf16 || kThisSet == KernelSet::kNeonBf16;
-constexpr bool kHasByteDot = kHasPairDot || kThisSet == KernelSet::kAvx512Vnni;
+constexpr bool kHasPairDot = traits_of(kThisSet).dots >= Dots::kPairs;
+constexpr bool kHasByteDot = traits_of(kThisSet).dots >= Dots::kBytes;
 // dot_bytes wants this added to the bytes of its first operand, because x86 takes them as unsigned.
-constexpr uint32_t kByteDotBias = kThisSet == KernelSet::kNeonBf16 ? 0 : 128;
+#ifdef __ARM_FEATURE_DOTPROD
+constexpr uint32_t kByteDotBias = kIsArm ? 0 : 128;
+#else
+constexpr uint32_t kByteDotBias = 128;
+#endif
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));    // a comparison gives -1 or 0 in each lane

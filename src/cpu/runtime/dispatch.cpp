@@ -17,11 +17,14 @@ namespace {
 constexpr const char* kCapVariable = "ATTNKIT_CPU_ISA";
 
 #if defined(__x86_64__)
-// Clang 14's __builtin_cpu_supports does not know it.
-bool has_f16c() {
+// For the features that Clang 14's __builtin_cpu_supports does not know. A leaf that the processor lacks reads as 0.
+struct Leaf {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C) != 0;
-}
+  explicit Leaf(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
+};
+
+bool has_f16c() { return (Leaf(1).ecx & bit_F16C) != 0; }
+bool has_avx_vnni() { return Leaf(7).eax >= 1 && (Leaf(7, 1).eax & bit_AVXVNNI) != 0; }
 #endif
 
 bool processor_has(KernelSet set) {
@@ -34,6 +37,8 @@ bool processor_has(KernelSet set) {
 #if defined(__x86_64__)
     case KernelSet::kAvx2:
       return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c();
+    case KernelSet::kAvx2Vnni:
+      return processor_has(KernelSet::kAvx2) && has_avx_vnni();
     case KernelSet::kAvx512:
       return processor_has(KernelSet::kAvx2) && __builtin_cpu_supports("avx512f") &&
              __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -44,8 +49,10 @@ bool processor_has(KernelSet set) {
       return processor_has(KernelSet::kAvx512Vnni) && __builtin_cpu_supports("avx512bf16");
 #endif
 #if defined(__aarch64__) && defined(__linux__)
+    case KernelSet::kNeonDot:
+      return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
     case KernelSet::kNeonBf16:
-      return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0 && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+      return processor_has(KernelSet::kNeonDot) && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
 #endif
     default:
       return false;
@@ -76,23 +83,23 @@ class UsableSets {
   explicit UsableSets(const char* operator_name) {
     const char* cap = std::getenv(kCapVariable);  // NOLINT(concurrency-mt-unsafe)
     const bool capped = cap && *cap;
-    const auto* highest = capped ? std::ranges::find(kSetNames, cap) : &kSetNames.back();
-    if (highest == kSetNames.end()) {
+    const auto* highest = capped ? std::ranges::find(kSets, cap, &SetTraits::name) : &kSets.back();
+    if (highest == kSets.end()) {
       std::string problem = std::string("is \"") + cap + "\", expected one of";
-      for (const std::string_view name : kSetNames) problem.append(" ").append(name);
+      for (const SetTraits& set : kSets) problem.append(" ").append(set.name);
       throw ArgumentError(operator_name, kCapVariable, problem);
     }
-    for (auto index = highest - kSetNames.begin(); index >= 0; --index) {
+    for (auto index = highest - kSets.begin(); index >= 0; --index) {
       if (const auto set = static_cast<KernelSet>(index); processor_has(set)) sets_.at(count_++) = set;
     }
     if (!capped && sets_[0] == KernelSet::kAvx512Bf16 && has_slow_pair_dot()) std::swap(sets_[0], sets_[1]);
   }
 
-  std::array<KernelSet, kSetNames.size()> sets_{};
+  std::array<KernelSet, kSets.size()> sets_{};
   size_t count_ = 0;
 };
 
-std::string_view name_of(KernelSet set) { return kSetNames.at(static_cast<size_t>(set)); }
+std::string_view name_of(KernelSet set) { return traits_of(set).name; }
 
 std::string processor_name() {
 #if defined(__x86_64__)

@@ -16,29 +16,65 @@
 
 namespace attnkit::cpu {
 
-// On each processor family, a later set has all the instructions of the earlier ones.
-enum class KernelSet : uint8_t { kPortable, kNeon, kNeonBf16, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16 };
-constexpr std::array<std::string_view, 7> kSetNames = {"portable", "neon",        "neon_bf16",  "avx2",
-                                                       "avx512",   "avx512_vnni", "avx512_bf16"};
+// Better sets come later. A processor that has one may still lack an earlier one, as Ice Lake lacks avx2_vnni.
+enum class KernelSet : uint8_t {
+  kPortable,
+  kNeon,
+  kNeonDot,
+  kNeonBf16,
+  kAvx2,
+  kAvx2Vnni,
+  kAvx512,
+  kAvx512Vnni,
+  kAvx512Bf16,
+};
 
-constexpr int lanes_of(KernelSet set) { return set >= KernelSet::kAvx512 ? 16 : set == KernelSet::kAvx2 ? 8 : 4; }
+enum class Family : uint8_t { kAny, kArm, kX86 };
+
+// What the kernels multiply with a single vector instruction. Each includes the one before.
+enum class Dots : uint8_t { kShorts, kBytes, kPairs };
+
+struct SetTraits {
+  std::string_view name;
+  Family family;
+  int lanes;
+  Dots dots;
+};
+
+constexpr std::array kSets = {
+    SetTraits{"portable", Family::kAny, 4, Dots::kShorts},    SetTraits{"neon", Family::kArm, 4, Dots::kShorts},
+    SetTraits{"neon_dot", Family::kArm, 4, Dots::kBytes},     SetTraits{"neon_bf16", Family::kArm, 4, Dots::kPairs},
+    SetTraits{"avx2", Family::kX86, 8, Dots::kShorts},        SetTraits{"avx2_vnni", Family::kX86, 8, Dots::kBytes},
+    SetTraits{"avx512", Family::kX86, 16, Dots::kShorts},     SetTraits{"avx512_vnni", Family::kX86, 16, Dots::kBytes},
+    SetTraits{"avx512_bf16", Family::kX86, 16, Dots::kPairs},
+};
+
+constexpr const SetTraits& traits_of(KernelSet set) { return kSets[static_cast<size_t>(set)]; }
+constexpr int lanes_of(KernelSet set) { return traits_of(set).lanes; }
+
+#if defined(__x86_64__)
+constexpr Family kThisFamily = Family::kX86;
+#elif defined(__aarch64__)
+constexpr Family kThisFamily = Family::kArm;
+#else
+constexpr Family kThisFamily = Family::kAny;
+#endif
 
 // The set that the Context names, or else the best that the processor has and ATTNKIT_CPU_ISA allows.
 KernelSet kernel_set(const CpuCall& call);
 
 // Returns visit.template operator()<set>(). Only the sets of this build are instantiated.
-template <class Visitor>
+template <size_t kIndex = kSets.size() - 1, class Visitor>
 auto with_set([[maybe_unused]] KernelSet set, Visitor visit) {
-#if defined(__x86_64__)
-  if (set == KernelSet::kAvx512Bf16) return visit.template operator()<KernelSet::kAvx512Bf16>();
-  if (set == KernelSet::kAvx512Vnni) return visit.template operator()<KernelSet::kAvx512Vnni>();
-  if (set == KernelSet::kAvx512) return visit.template operator()<KernelSet::kAvx512>();
-  if (set == KernelSet::kAvx2) return visit.template operator()<KernelSet::kAvx2>();
-#elif defined(__aarch64__)
-  if (set == KernelSet::kNeonBf16) return visit.template operator()<KernelSet::kNeonBf16>();
-  if (set == KernelSet::kNeon) return visit.template operator()<KernelSet::kNeon>();
-#endif
-  return visit.template operator()<KernelSet::kPortable>();
+  constexpr auto kSet = static_cast<KernelSet>(kIndex);
+  if constexpr (kSet == KernelSet::kPortable) {
+    return visit.template operator()<kSet>();
+  } else {
+    if constexpr (traits_of(kSet).family == kThisFamily) {
+      if (set == kSet) return visit.template operator()<kSet>();
+    }
+    return with_set<kIndex - 1>(set, visit);
+  }
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `kernel` names a template
@@ -61,8 +97,7 @@ struct KernelName {
 template <KernelName kKernel>
 std::string_view kernel_name(KernelSet set) {
   return with_set(set, []<KernelSet kSet>() {
-    static constexpr KernelName kName =
-        KernelName(kSetNames[static_cast<size_t>(kSet)].data()).append("/").append(kKernel.text.data());
+    static constexpr KernelName kName = KernelName(traits_of(kSet).name.data()).append("/").append(kKernel.text.data());
     return std::string_view(kName.text.data());
   });
 }
