@@ -76,8 +76,11 @@ ATTNKIT_ON_EVERY_KERNEL_SET(Attention);
 
 TEST_P(Attention, PagedMatchesTheReference) {
   for (const DType type : kFloatTypes) {
-    for (const auto& [tokens, heads, kv_heads, key_width, value_width] :
-         {std::array{1, 8, 2, 128, 128}, {1, 3, 3, 37, 5}, {1, 24, 2, 100, 40}, {11, 3, 1, 72, 43}}) {
+    for (const auto& [tokens, heads, kv_heads, key_width, value_width] : {std::array{1, 8, 2, 128, 128},
+                                                                          {1, 3, 3, 37, 5},
+                                                                          {1, 24, 2, 100, 40},
+                                                                          {11, 3, 1, 72, 43},
+                                                                          {4, 16, 1, 128, 128}}) {
       SCOPED_TRACE(testing::Message() << name_of(type) << ", key width " << key_width);
       const PagedCall call(type, tokens, heads, kv_heads, key_width, value_width);
       EXPECT_TRUE(call.run(context()).kernel.starts_with(GetParam() + "/"));
@@ -87,8 +90,8 @@ TEST_P(Attention, PagedMatchesTheReference) {
 }
 
 TEST_P(Attention, Int8CacheMatchesTheReference) {
-  for (const int tokens : {1, 5}) {
-    const PagedCall call(DType::kBFloat16, tokens, 4, 1, 70, 70, DType::kInt8);
+  for (const auto& [tokens, width] : {std::pair{1, 70}, {5, 70}, {5, 128}}) {
+    const PagedCall call(DType::kBFloat16, tokens, 4, 1, width, width, DType::kInt8);
     call.run(context());
     call.expect(call.v);
   }

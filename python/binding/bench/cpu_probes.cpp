@@ -106,6 +106,20 @@ void multiply_portable(int64_t loops) {
                        "vpmaddwd %%" vector "13, %%" vector "15, %%" vector   \
                        "13\n"                                                 \
                        "vpaddd %%" vector "13, %%" vector "\\r, %%" vector "\\r")
+// A product of tiles takes 16 cycles, so this makes a sixteenth of the loops. It puts the thread's configuration back.
+#define ATTNKIT_TILE_DOT(name)                                                                      \
+  [](int64_t loops) {                                                                               \
+    std::array<uint8_t, 64> saved{}, squares{1};                                                    \
+    for (size_t tile = 0; tile < 8; ++tile) squares[16 + 2 * tile] = 64, squares[48 + tile] = 16;   \
+    asm volatile(                                                                                   \
+        "sttilecfg (%2)\n ldtilecfg (%3)\n tileloadd (%1,%4), %%tmm6\n tileloadd (%1,%4), %%tmm7\n" \
+        "1:\n .irp r,0,1,2,3,4,5,0,1,2,3,4,5\n" name                                                \
+        " %%tmm6, %%tmm7, %%tmm\\r\n .endr\n"                                                       \
+        "sub $16, %0\n jg 1b\n ldtilecfg (%2)"                                                      \
+        : "+&r"(loops)                                                                              \
+        : "r"(kFactors.data()), "r"(saved.data()), "r"(squares.data()), "r"(int64_t{0})             \
+        : "cc", "memory");                                                                          \
+  }
 #elif defined(__aarch64__)
 // Arm has 32 registers and up to four pipes, so each step feeds two sums: v\r and v(16 + \r). Steps are given as
 // encodings, which need no assembler extension.
@@ -143,9 +157,13 @@ const std::vector<Instruction>& instructions() {
     {"vpmaddubsw/512", "avx512", true, 64, true, ATTNKIT_BYTE_DOT("zmm")},
     {"vpdpbusd/256", "avx2_vnni", true, 32, true, ATTNKIT_DOT("ymm", "%{vex%} vpdpbusd")},
     {"vpdpbusd", "avx512_", true, 64, __builtin_cpu_supports("avx512vnni") != 0, ATTNKIT_DOT("zmm", "vpdpbusd")},
+    {"tdpbf16ps", "amx", false, 512, true, ATTNKIT_TILE_DOT("tdpbf16ps")},
+    {"tdpbssd", "amx", true, 1024, true, ATTNKIT_TILE_DOT("tdpbssd")},
 #elif defined(__aarch64__)
     {"fmla", "neon", false, 8, true, ATTNKIT_DOT("0x4E2FCDC0")},
     {"bfdot", "bf16", false, 16, true, ATTNKIT_DOT("0x6E4FFDC0")},
+    {"bfmmla", "mmla", false, 32, true, ATTNKIT_DOT("0x6E4FEDC0")},
+    {"smmla", "mmla", true, 64, true, ATTNKIT_DOT("0x4E8FA5C0")},
 #if defined(__linux__)
     {"sdot", "neon", true, 32, (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0, ATTNKIT_DOT("0x4E8F95C0")},
 #endif

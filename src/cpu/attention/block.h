@@ -21,6 +21,8 @@ ATTNKIT_INLINE bool has_general_lists(const Stream& stream) {
 }
 
 struct BlockRows {
+  bool suits_matrix;  // the problem does
+  bool on_matrix;
   bool is_streamed;
   int slices;
   int slices_per_head;
@@ -54,6 +56,7 @@ struct BlockRows {
     real_rows = block.rows;
     is_streamed = block.rows <= streamed::kMostSlices * streamed::kRows;
     stride = is_streamed ? streamed::kRows : blocked::stride_for(block.rows);
+    on_matrix = suits_matrix && !is_streamed && stride % kStripColumns == 0;
     columns = max_of(stride, kLanes);
     slices_per_head = ceil_div(block.rows, stride);
     slices = slices_per_head * block.kv_heads.size();
@@ -103,7 +106,9 @@ struct BlockRows {
     real_rows = party.count * group;
     is_streamed = false;
     slices = slices_per_head = 1;
-    columns = stride = blocked::stride_for(max_of(real_rows, (blocked::Shape::kVectors / 2 + 1) * kLanes));
+    on_matrix = suits_matrix;
+    columns = stride = on_matrix ? round_up(real_rows, kStripColumns)
+                                 : blocked::stride_for(max_of(real_rows, (blocked::Shape::kVectors / 2 + 1) * kLanes));
     for (int index = 0, member = 0, head = 0; index < stride; ++index) {
       const Convoy::Leg& leg = party.legs[member];
       const Selection selections[2] = {{leg.position, leg.keys, leg.keys}};
@@ -128,14 +133,18 @@ struct BlockRows {
     }
   }
 
-  void pack_kept_queries(const Convoy& convoy, const Convoy::Party& party, const Runs& runs, float* packed) const {
-    const int words = runs.words();
-    const float* kept[kBlockRows];
+  void find_kept_queries(const Convoy& convoy, const Convoy::Party& party, int words, const float** kept) const {
     for (int member = 0, group = real_rows / party.count; member < party.count; ++member) {
       for (int head = 0; head < group; ++head)
         kept[member * group + head] = convoy.queries(party.legs[member].token) + head * words;
     }
     for (int row = real_rows; row < stride; ++row) kept[row] = kept[0];
+  }
+
+  void pack_kept_queries(const Convoy& convoy, const Convoy::Party& party, const Runs& runs, float* packed) const {
+    const int words = runs.words();
+    const float* kept[kBlockRows];
+    find_kept_queries(convoy, party, words, kept);
     for (int first = 0; first < stride; first += kLanes) {
       for (int word = 0; word < words; word += kLanes) {
         blocked::pack_queries([&](int i) { return load(kept[first + i] + word); }, first, stride,
@@ -160,39 +169,6 @@ struct BlockRows {
         }
         for (int c = 0; is_streamed && digits::suit(problem, run) && c < run.width; c += digits::kBlock)
           digits::pack(slice + (run.first_word + c) * stride, problem.streams[0].keys.main.nibbles);
-      }
-    }
-  }
-
- private:
-  void include(int stream, const Selection& selection) {
-    const Range own = selection.entries;
-    entries[stream] = hull(entries[stream], own);
-    common[stream] = intersect(common[stream], own);
-    visible[stream] = selection.visible;
-  }
-
-  ATTNKIT_INLINE static void prefetch_query(const AttentionProblem& problem, QueryRow row) {
-    for (int c = 0; c < problem.q_width; c += int{kCacheLine} / 2)
-      prefetch(problem.q.at(row.request, row.token, row.head, c));
-  }
-
-  ATTNKIT_INLINE void set_columns(const AttentionProblem& problem, int index, const Selection* selections) {
-    const QueryRow row = rows[index];
-    const float scale = problem.row_scale(row);
-    const float q_scale = problem.q_scale ? problem.q_scale.real(row.request, row.token, row.head) : 1;
-    const float slope = problem.alibi_slopes ? problem.alibi_slopes.real(row.request, row.head) : 0;
-    const int first = is_streamed ? index / streamed::kRows * kLanes + index % streamed::kRows : index;
-    for (int repeat = 0; repeat < keys_per_vector(); ++repeat) {
-      const int column = first + repeat * streamed::kRows;
-      scales[column] = scale;
-      integer_scales[column] = scale * q_scale;
-      slopes[column] = slope;
-      positions[column] = selections[0].position;
-      tokens[column] = row.token - rows[0].token;
-      for (int i = 0; i < 2; ++i) {
-        begins[i][column] = selections[i].entries.begin;
-        ends[i][column] = selections[i].entries.end;
       }
     }
   }
@@ -230,6 +206,39 @@ struct BlockRows {
     if (run.folded) apply_folded_scales(problem.streams[0], run, row.head / problem.group(), to);
     for (int c = 0; operands == Operands::kFloats && run.split && c < kRunWidth; c += kTwin) split_twin(to + c);
     pack_words(operands, to, kRunWidth);
+  }
+
+ private:
+  void include(int stream, const Selection& selection) {
+    const Range own = selection.entries;
+    entries[stream] = hull(entries[stream], own);
+    common[stream] = intersect(common[stream], own);
+    visible[stream] = selection.visible;
+  }
+
+  ATTNKIT_INLINE static void prefetch_query(const AttentionProblem& problem, QueryRow row) {
+    for (int c = 0; c < problem.q_width; c += int{kCacheLine} / 2)
+      prefetch(problem.q.at(row.request, row.token, row.head, c));
+  }
+
+  ATTNKIT_INLINE void set_columns(const AttentionProblem& problem, int index, const Selection* selections) {
+    const QueryRow row = rows[index];
+    const float scale = problem.row_scale(row);
+    const float q_scale = problem.q_scale ? problem.q_scale.real(row.request, row.token, row.head) : 1;
+    const float slope = problem.alibi_slopes ? problem.alibi_slopes.real(row.request, row.head) : 0;
+    const int first = is_streamed ? index / streamed::kRows * kLanes + index % streamed::kRows : index;
+    for (int repeat = 0; repeat < keys_per_vector(); ++repeat) {
+      const int column = first + repeat * streamed::kRows;
+      scales[column] = scale;
+      integer_scales[column] = scale * q_scale;
+      slopes[column] = slope;
+      positions[column] = selections[0].position;
+      tokens[column] = row.token - rows[0].token;
+      for (int i = 0; i < 2; ++i) {
+        begins[i][column] = selections[i].entries.begin;
+        ends[i][column] = selections[i].entries.end;
+      }
+    }
   }
 };
 

@@ -184,7 +184,7 @@ ATTNKIT_INLINE float code_unit(DType type) { return type == DType::kFloat8E4M3 ?
 
 // from_exponent_byte, in vectors.
 ATTNKIT_INLINE Floats powers_of_two(Words bytes) {
-  return bits_as<Floats>((bytes == 0) | (bytes == 255) ? bytes << 23 | 0x400000 : bytes << 23);
+  return bits_as<Floats>(((bytes == 0) | (bytes == 255)) ? bytes << 23 | 0x400000 : bytes << 23);
 }
 
 // Calls visit(reader) with the Reader for these codes.

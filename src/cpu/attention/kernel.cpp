@@ -3,7 +3,7 @@
 
 #include <new>
 
-#include "cpu/attention/softmax.h"
+#include "cpu/attention/matrix.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
@@ -11,7 +11,9 @@ namespace {
 class Worker {
  public:
   Worker(const AttentionProblem& problem, Schedule& schedule, int index)
-      : problem_(problem), schedule_(schedule), index_(index), loader_(problem), softmax_(problem, block_) {}
+      : problem_(problem), schedule_(schedule), index_(index), loader_(problem), softmax_(problem, block_) {
+    block_.suits_matrix = loader_.suits_matrix();
+  }
 
   void run(const Task& task) {
     if (task.padding.size() > 0) return clear_padding(task);
@@ -39,6 +41,10 @@ class Worker {
   }
 
  private:
+  matrix::Products matrix() { return {problem_, block_, loader_, softmax_, queries_, scores_, staged_}; }
+  bool on_matrix() const { return kHasMatrixEngine && block_.on_matrix; }
+  const Runs& query_runs() const { return on_matrix() ? loader_.matrix_queries() : loader_.keys(0); }
+
   Partial partial_at(float* memory) const { return {memory, block_.padded_rows(), problem_.value_width}; }
   Partial own_partial(int level) const { return partial_at(schedule_.own_partial(index_, level)); }
 
@@ -53,7 +59,7 @@ class Worker {
   }
 
   void choose_tiles() {
-    pairs_ = kHasPairDot && !block_.is_streamed && loader_.weighs_pairs();
+    pairs_ = on_matrix() || (kHasPairDot && !block_.is_streamed && loader_.weighs_pairs());
     tile_size_ = block_.is_streamed ? streamed::kTile : pairs_ ? blocked::kPairTile : blocked::kTile;
     plan_sweep();
   }
@@ -131,7 +137,7 @@ class Worker {
     int64_t place = segment_start(segments.begin);
     int current = 0;
     fetch(place, end, fetched_[current]).finish();
-    block_.pack_queries(problem_, loader_.keys(0), queries_);
+    on_matrix() ? matrix().pack_queries() : block_.pack_queries(problem_, loader_.keys(0), queries_);
 
     int level = 0;
     for (int done = 1; done <= segments.size(); ++done, ++level) {
@@ -158,7 +164,7 @@ class Worker {
     };
     for (int token = 0; token < task.convoy.size(); ++token) {
       alone(token).clear();
-      block_.keep_queries(problem_, loader_.keys(0), convoy.queries(token));
+      block_.keep_queries(problem_, query_runs(), convoy.queries(token));
     }
     choose_tiles();
     visit_blocks(task, convoy);
@@ -189,7 +195,8 @@ class Worker {
     for (int current = 0; party.count > 0;) {
       const Convoy::Party next = convoy.next();
       block_.set(problem_, task.block, task.convoy.begin, party);
-      block_.pack_kept_queries(convoy, party, loader_.keys(0), queries_);
+      on_matrix() ? matrix().pack_kept_queries(convoy, party)
+                  : block_.pack_kept_queries(convoy, party, query_runs(), queries_);
       const Partial partial = own_partial(0);
       partial.clear();
       softmax_.start();
@@ -200,7 +207,7 @@ class Worker {
         for (int i = 0; first == party.keys.begin && i < party.count; ++i)
           spans_.add(prefetches, convoy.partial(party.legs[i].token), convoy.partial_bytes());
         for (int i = 0; last && i < next.count; ++i)
-          spans_.add(prefetches, convoy.queries(next.legs[i].token), problem_.group() * loader_.keys(0).words() * 4);
+          spans_.add(prefetches, convoy.queries(next.legs[i].token), problem_.group() * query_runs().words() * 4);
         consume(fetched_[current], partial, prefetches);
       }
       softmax_.finish(partial);
@@ -276,6 +283,7 @@ class Worker {
 
   // A blocked slice is all the rows of a head.
   void consume_blocked(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+    if (on_matrix()) return matrix().consume(tile, heads_, partial, prefetches);
     for (int slice = 0; slice < block_.slices; ++slice) {
       const Range head{heads_.begin + slice, heads_.begin + slice + 1};
       for (const Run& run : loader_.blocked_keys(tile.stream)) {
@@ -329,6 +337,7 @@ class Worker {
 static_assert(sizeof(Worker) <= kAttentionScratchBytes);
 
 void work(const AttentionProblem& problem, Schedule& schedule, int index, void* scratch) {
+  [[maybe_unused]] const MatrixEngine::Scope scope;
   Worker* worker = ::new (scratch) Worker(problem, schedule, index);
   for (Task task; schedule.take(task);) worker->run(task);
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/attention/codes.h"
-#include "cpu/products/engine.h"
+#include "cpu/products/matrix.h"
 #include "cpu/rows/scale_table.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -90,6 +90,7 @@ class Loader {
       streamed_values_[i] = join(problem.streams[i], values_[i], &Run::direct);
       blocked_keys_[i] = join(problem.streams[i], keys_[i], &Run::in_place);
     }
+    suits_matrix_ = kHasMatrixEngine && weighs_pairs() && !problem.quantises_q && cut_for_matrix();
     for (int key = 0; key < kMaxTile; ++key) decoded_rows_[key] = reinterpret_cast<const char*>(decoded_[key]);
     for (int v = 0; v < kRunWidth / kLanes; ++v) decoded_offsets_[v] = int64_t{v} * kVectorBytes;
   }
@@ -101,6 +102,12 @@ class Loader {
   const Runs& streamed_keys(int stream) const { return streamed_keys_[stream]; }
   const Runs& streamed_values(int stream) const { return streamed_values_[stream]; }
   const Runs& blocked_keys(int stream) const { return blocked_keys_[stream]; }
+
+  // Whether a MatrixEngine can make the products. It has runs of keys of its own: those by which queries are packed,
+  // and the same joined.
+  bool suits_matrix() const { return suits_matrix_; }
+  const Runs& matrix_queries() const { return matrix_queries_; }
+  const Runs& matrix_keys(int stream) const { return matrix_keys_[stream]; }
 
   // Whether weights and values may be rounded to bfloat16: the queries are, and no value has more bits to lose.
   bool weighs_pairs() const {
@@ -196,6 +203,35 @@ class Loader {
     }
     if (int8_queries) return Operands::kShorts;
     return problem_.compute_type == DType::kBFloat16 && !problem_.quantises_q ? kBestOperands : Operands::kFloats;
+  }
+
+  // The engine has no floats, so queries must fit its operands as they are, and no scale is folded into them. kFloats
+  // then stands for keys that bfloat16 does not hold: see matrix.h.
+  bool cut_for_matrix() {
+    Runs keys[2] = {keys_[0], keys_[1]};
+    for (int index = 0, word = 0; index < keys[0].count; ++index) {
+      bool exact = true;
+      bool bytes = true;
+      for (int i = 0; i < problem_.stream_count; ++i) {
+        Run& run = keys[i].runs[index];
+        const RowPart& part = part_of(problem_.streams[i], run.part);
+        if (run.folded) run.scales = Scales::kPerChannel;
+        run.folded = false;
+        const bool plain = part.codes.dtype == DType::kBFloat16 && run.part_first + run.width <= part.width;
+        exact = exact && (plain || (run.direct && run.scales != Scales::kPerChannel && exact_in_pairs(part)));
+        bytes = bytes && part.codes.dtype == DType::kInt8;
+      }
+      const bool int8_queries = problem_.q.dtype == DType::kInt8 && keys[0].runs[index].first < problem_.q_width;
+      if (int8_queries && !(exact && bytes)) return false;
+      for (Runs& runs : keys) {
+        runs.runs[index].operands = int8_queries ? Operands::kQuads : exact ? Operands::kPairs : Operands::kFloats;
+        runs.runs[index].first_word = word;
+      }
+      word += keys[0].runs[index].words();
+    }
+    matrix_queries_ = keys[0];
+    for (int i = 0; i < problem_.stream_count; ++i) matrix_keys_[i] = join(problem_.streams[i], keys[i], &Run::direct);
+    return true;
   }
 
   void choose_order(Runs (&streams)[2]) const {
@@ -319,6 +355,9 @@ class Loader {
   Runs streamed_keys_[2];
   Runs streamed_values_[2];
   Runs blocked_keys_[2];
+  Runs matrix_queries_;
+  Runs matrix_keys_[2];
+  bool suits_matrix_ = false;
   int64_t offsets_[2][kParts][kMaxWidth / kLanes];
   int64_t scale_offsets_[2][kParts][kMaxWidth / kLanes];
   const float* scale_values_[2][kParts];

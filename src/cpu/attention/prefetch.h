@@ -12,7 +12,7 @@ struct Span {
 
 // Ice Lake's own prefetcher follows each page of memory apart, and delivers a fifth more with four pages under way. So
 // there a long span is taken in windows, a line from each page in turn.
-constexpr int kWindowPages = kThisSet == KernelSet::kAvx512Vnni ? 4 : 1;
+constexpr int kWindowPages = kThisSet == KernelSet::kAvx512Vnni || kThisSet == KernelSet::kAmx ? 4 : 1;
 constexpr int64_t kMemoryPage = 4096;
 constexpr uint64_t kWindow = kWindowPages * kMemoryPage;
 

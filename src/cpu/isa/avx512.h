@@ -48,11 +48,14 @@ ATTNKIT_INLINE void store_float16(void* to, Floats x) { store_as(to, _mm512_cvtp
 
 #ifdef __AVX512VNNI__
 #define ATTNKIT_ISA_BYTE_DOT
+// With the intrinsics for these and for dot_pairs, GCC 12 copies sums from register to register, and then spills them.
 ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
-  return bits_as<Ints>(_mm512_dpwssd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 }
 ATTNKIT_INLINE Ints dot_bytes(Words a, Words b, Ints sums) {
-  return bits_as<Ints>(_mm512_dpbusd_epi32(bits_as<__m512i>(sums), bits_as<__m512i>(a), bits_as<__m512i>(b)));
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
 }
 #else
 ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
@@ -63,7 +66,6 @@ ATTNKIT_INLINE Ints dot_shorts(Words a, Words b, Ints sums) {
 #ifdef __AVX512BF16__
 #define ATTNKIT_ISA_PAIR_DOT
 ATTNKIT_INLINE Floats dot_pairs(Words a, Words b, Floats sums) {
-  // With the intrinsic, GCC 12 copies sums from register to register, and then spills them.
   asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
   return sums;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/mla_layer/projection.h"
-#include "cpu/products/engine.h"
+#include "cpu/products/matrix.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -14,12 +14,15 @@ struct Dot {
   static constexpr bool kInteger = kType == DType::kInt8;
   static constexpr bool kPairs = kType == DType::kBFloat16;
   static constexpr int kLaneBytes = tile_columns(kType) * size_of(kType);
+  // Whether the MatrixEngine takes all that is not streamed.
+  static constexpr bool kOnMatrix = kHasMatrixEngine && (kInteger || kPairs);
   // Without an instruction for a whole lane, a step takes its even columns and then its odd ones.
-  static constexpr int kParts = (kInteger && !kHasByteDot) || (kPairs && !kHasPairDot) ? 2 : 1;
-  static constexpr Operands kOperands = kInteger ? (kHasByteDot ? Operands::kQuads : Operands::kShorts)
-                                        : kPairs ? kBestOperands
-                                                 : Operands::kFloats;
+  static constexpr int kParts = !kOnMatrix && ((kInteger && !kHasByteDot) || (kPairs && !kHasPairDot)) ? 2 : 1;
+  static constexpr Operands kOperands = kInteger                ? (kParts == 1 ? Operands::kQuads : Operands::kShorts)
+                                        : kPairs && kParts == 1 ? Operands::kPairs
+                                                                : Operands::kFloats;
   using Sums = typename Engine<kOperands>::Sums;
+  using Running = RunningSums<kOperands>;
   // Where a tile is several vectors, float8 is widened two at a time. It then comes out divided by kUnit, which the
   // scales make up for.
   static constexpr bool kInTwins = kType == DType::kFloat8E4M3 && kTileVectors > 1;
@@ -41,11 +44,8 @@ struct Dot {
     return part == 0 ? bits_as<Words>(bits_as<Shorts>(lanes) << 8) : lanes & 0xFF00FF00;
   }
 
-  static ATTNKIT_INLINE Sums add(Words weight, Words token, Sums sums) {
-    return VectorEngine<kOperands>::add(bits_as<Floats>(weight), bits_as<Floats>(token), sums);
-  }
-
   // What a chunk's sums come to.
+  static ATTNKIT_INLINE Sums finish(Running sums) { return finish(sums.total()); }
   static ATTNKIT_INLINE Sums finish(Sums sums) {
     static_assert(int64_t{kChunkSteps} * 4 * 128 * 128 * 256 <= INT32_MAX);
     if constexpr (kInteger && kParts == 2) return sums >> 8;
@@ -64,9 +64,9 @@ ATTNKIT_INLINE void update_scales(const Linear& linear, int row, int rows, int c
 }
 
 // Adds a chunk's sums to `totals`, which are [token][kPanelRows]. With kScaled, each row has a factor in `scales`.
-template <DType kType, bool kScaled = kType == DType::kFloat8E4M3, int kTokens, int kVectors>
-ATTNKIT_INLINE void add_chunk(const typename Dot<kType>::Sums (&sums)[kTokens][kVectors], const float* scales,
-                              bool first, uint32_t* totals) {
+template <DType kType, bool kScaled = kType == DType::kFloat8E4M3, class Sums, int kTokens, int kVectors>
+ATTNKIT_INLINE void add_chunk(const Sums (&sums)[kTokens][kVectors], const float* scales, bool first,
+                              uint32_t* totals) {
   ATTNKIT_UNROLL
   for (int i = 0; i < kTokens * kVectors; ++i) {
     const int token = i / kVectors;

@@ -27,10 +27,14 @@ struct TokenRows {
   // The header's cache line also keeps tokens from falling into the same cache sets.
   static constexpr int kHeaderBytes = 64;
 
+  // A MatrixEngine may read this many rows past the last token. It drops their sums.
+  static constexpr int kSlack = 15;
+
   char* data = nullptr;
   int64_t pitch = 0;
 
   static constexpr int64_t pitch_for(int width) { return kHeaderBytes + int64_t{4} * round_up(width, 64); }
+  static constexpr size_t bytes_for(size_t tokens, int64_t pitch) { return (tokens + kSlack) * pitch; }
   ATTNKIT_INLINE Header& header(int token) const { return *reinterpret_cast<Header*>(data + token * pitch); }
   ATTNKIT_INLINE char* row(int token) const { return data + token * pitch + kHeaderBytes; }
   ATTNKIT_INLINE TokenRows from(int token) const { return {data + token * pitch, pitch}; }

@@ -1,6 +1,7 @@
 // A matrix's rows lie along the vector lanes and a token's columns are broadcast, so no sum crosses lanes.
 // Tiled weights are read where they lie. Any other layout is first turned into tiles, a chunk at a time, in the
 // first-level cache. Meanwhile the next chunk is prefetched at an even pace. streamed.h takes the smallest batches.
+#include "core/float_mode.h"
 #include "cpu/mla_layer/projection.h"
 #include "cpu/mla_layer/streamed.h"
 #include "cpu/mla_layer/tiler.h"
@@ -91,13 +92,57 @@ void multiply_chunk(TileJob job, int tokens, Prefetcher& prefetcher) {
   for (int group = 0; group < groups; ++group) {
     const int count = tokens / groups + (group < tokens % groups ? 1 : 0);
     with_type(job.tiles.dtype, [&]<DType kType>() {
-      if constexpr (kType != DType::kFloat8E4M3) {
+      if constexpr (kType != DType::kFloat8E4M3 && !Dot<kType>::kOnMatrix) {
         with_count<kTileTokens>(count, [&]<int kTokens>() { multiply_tokens<kType, kTokens>(job, prefetcher); });
       }
     });
     job.operands += count * job.operand_pitch;
     job.sums += count;
   }
+}
+
+// ---- The same on a MatrixEngine. A tile is a strip.
+
+static_assert(kTileRows == kStripColumns && kChunkSteps % MatrixEngine::kDepth == 0 &&
+              MatrixEngine::kRows <= TokenRows::kSlack + 1);
+
+ATTNKIT_INLINE bool on_matrix(DType weights) {
+  return with_type(weights, []<DType kType>() { return Dot<kType>::kOnMatrix; });
+}
+
+template <Operands kOperands>
+[[gnu::noinline]] void multiply_on_matrix(const TileJob& job, int tokens, ProductScratch& scratch,
+                                          Prefetcher& shared_prefetcher) {
+  MatrixProduct product{.left = reinterpret_cast<const float*>(job.operands),
+                        .row_pitch = job.operand_pitch / 4,
+                        .right = reinterpret_cast<const float*>(job.tiles.data),
+                        .strip_pitch = job.tiles.tile_stride / 4,
+                        .rows = tokens,
+                        .strips = ceil_div(job.rows, kTileRows),
+                        .steps = round_up(job.steps, MatrixEngine::kDepth)};
+  if (product.steps > job.steps || MatrixEngine::kArranges) {
+    auto* const panel = reinterpret_cast<float*>(scratch.panel);
+    for (int strip = 0; strip < product.strips; ++strip) {
+      const float* from = product.right + strip * product.strip_pitch;
+      float* to = panel + strip * kTileWords;
+      if (product.steps > job.steps) {
+        memmove(to, from, sizeof(float) * kTileRows * job.steps);
+        memset(to + kTileRows * job.steps, 0, sizeof(float) * kTileRows * (product.steps - job.steps));
+        from = to;
+      }
+      MatrixEngine::arrange(from, product.steps, to);
+    }
+    product.right = panel;
+    product.strip_pitch = kTileWords;
+  }
+  Prefetcher prefetcher = shared_prefetcher;
+  MatrixEngine::multiply<kOperands>(
+      product, [&](int work) ATTNKIT_INLINE_LAMBDA { prefetcher.advance(work); },
+      [totals = job.sums, first = job.first_chunk](int token, int row, auto sums) ATTNKIT_INLINE_LAMBDA {
+        uint32_t* total = totals[token] + row;
+        store_as(total, first ? sums : sums + load_as<decltype(sums)>(total));
+      });
+  shared_prefetcher = prefetcher;
 }
 
 // ---- Before and after a product
@@ -128,7 +173,7 @@ void quantise(const float* row, int width, const InputQuantizer& quantizer, cons
     Floats x = rounded<DType::kFloat16>(load(row + c) * quantization.multiplier + quantization.offset);
     x = ((x == x) & (lane_indices() < width - c)) ? min(max(x, splat(-128.F)), splat(127.F)) : Floats{};
     const Ints codes = round_to_ints(x);
-    if constexpr (kHasByteDot) {
+    if constexpr (Dot<DType::kInt8>::kParts == 1) {
       sum += codes;
       store_uint8(to + c, bits_as<Words>(codes) & 0xFF);
     } else {
@@ -138,9 +183,10 @@ void quantise(const float* row, int width, const InputQuantizer& quantizer, cons
   operands.header(token) = {quantization.token_scale, sum_lanes(sum)};
 }
 
-// Turns the sums of a panel's rows from `skip` to `rows` into results.
+// Turns the sums of a panel's rows from `skip` to `rows` into results. Int8 weights were multiplied with `code_bias`
+// added.
 void finish_panel(const Linear& linear, int first_row, int skip, int rows, const TokenRows& operands, int tokens,
-                  const Results& results, ProductScratch& scratch) {
+                  uint32_t code_bias, const Results& results, ProductScratch& scratch) {
   float scales[kPanelRows] = {};
   float biases[kPanelRows] = {};
   uint32_t integer_biases[kPanelRows] = {};
@@ -157,7 +203,7 @@ void finish_panel(const Linear& linear, int first_row, int skip, int rows, const
       Floats x = load(sums + r);
       if (linear.integer()) {
         const TokenRows::Header& header = operands.header(token);
-        const Words sum = bits_as<Words>(x) + load_as<Words>(integer_biases + r) - kByteDotBias * header.code_sum;
+        const Words sum = bits_as<Words>(x) + load_as<Words>(integer_biases + r) - code_bias * header.code_sum;
         x = to_floats(bits_as<Ints>(sum)) * load(scales + r) * header.scale;
       }
       x += load(biases + r);
@@ -174,9 +220,13 @@ void finish_panel(const Linear& linear, int first_row, int skip, int rows, const
 void stage_operands(float* row, int width, DType type, DType weights, const InputQuantizer& quantizer,
                     const TokenRows& operands, int token) {
   for (int c = width; c % kLanes != 0; ++c) row[c] = 0;
-  if (weights == DType::kInt8) return quantise(row, width, quantizer, operands, token);
   char* to = operands.row(token);
-  if (weights == DType::kBFloat16 && kHasPairDot) {
+  if (on_matrix(weights)) {  // the last steps are padded with zeros
+    constexpr int kDepthBytes = 4 * MatrixEngine::kDepth;
+    memset(to + (width * size_of(weights) - 1) / kDepthBytes * kDepthBytes, 0, kDepthBytes);
+  }
+  if (weights == DType::kInt8) return quantise(row, width, quantizer, operands, token);
+  if (weights == DType::kBFloat16 && Dot<DType::kBFloat16>::kParts == 1) {
     for (int c = 0; c < width; c += kLanes) store<DType::kBFloat16>(to + 2 * c, load(row + c));
   } else {
     for (int c = 0; c < width; c += kLanes) store(to + 4 * c, rounded(type, load(row + c)));
@@ -185,6 +235,7 @@ void stage_operands(float* row, int width, DType type, DType weights, const Inpu
 
 void project(const Linear& linear, int head, int row_begin, int row_end, const TokenRows& operands, int tokens,
              const Results& results, ProductScratch& scratch) {
+  [[maybe_unused]] const MatrixEngine::Scope scope;
   const Matrix& matrix = linear.weight;
   const int group = tile_columns(matrix.dtype);
   const int step_bytes = 4 * with_type(matrix.dtype, []<DType kType>() { return Dot<kType>::kParts; });
@@ -199,6 +250,8 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const T
   const int first_row = matrix.tiled ? row_begin / kTileRows * kTileRows : row_begin;
   const bool streams_panels = streamed::takes(matrix, row_end - row_begin, tokens);
   const bool streams_columns = streamed::takes_columns(matrix, row_end - row_begin, tokens);
+  const bool uses_matrix = on_matrix(matrix.dtype) && !streams_panels && !streams_columns;
+  const int padded_tokens = uses_matrix ? round_up(tokens, MatrixEngine::kRows) : tokens;
   const auto column_sums = [&](int token) { return scratch.panel + token * streamed::kMostRows; };
   if (streams_columns) {
     for (int t = 0; t < tokens; ++t) {
@@ -215,7 +268,7 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const T
       const int steps = ceil_div(chunk.columns, group);
       const bool last = column + chunk_columns >= matrix.columns;
       Prefetcher next(matrix, head, last ? chunk_at(row + kPanelRows, 0) : chunk_at(row, column + chunk_columns));
-      next.spread_over(kPanelRows * round_up(steps, kLanes) * (tokens + (in_place ? 0 : kTilingWork)));
+      next.spread_over(kPanelRows * round_up(steps, kLanes) * (padded_tokens + (in_place ? 0 : kTilingWork)));
       for (int t = 0; last && t < tokens; ++t) {
         const char* to = results.data + t * results.token_stride + (row - row_begin) * results.row_stride;
         for (int r = 0; r < chunk.rows; r += kLineBytes / 2) prefetch(to + r * results.row_stride);
@@ -224,13 +277,18 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const T
       const auto make_tiles = [&]<DType kType>() { return Tiler<kType>::run(matrix, head, chunk, scratch, next); };
       const Tiles tiles = in_place ? Tiles{matrix.at(head, row, column), matrix.row.outer, matrix.dtype}
                                    : with_type(matrix.dtype, make_tiles);
-      multiply_chunk({tiles, chunk.rows, steps, operands.row(0) + column / group * step_bytes, operands.pitch,
-                      scratch.sums, column == 0, scales},
-                     tokens, next);
+      const TileJob job{tiles,          chunk.rows,   steps,       operands.row(0) + column / group * step_bytes,
+                        operands.pitch, scratch.sums, column == 0, scales};
+      if (!uses_matrix) {
+        multiply_chunk(job, tokens, next);
+      } else if (linear.integer()) {
+        multiply_on_matrix<Operands::kQuads>(job, tokens, scratch, next);
+      } else {
+        multiply_on_matrix<Operands::kPairs>(job, tokens, scratch, next);
+      }
     }
   };
-  for (int row = first_row; row < row_end; row += kPanelRows) {
-    const int rows = min_of(kPanelRows, row_end - row);
+  const auto sum_panel = [&](int row, int rows) {
     if (streams_panels) {
       streamed::multiply_panel({linear, head, row, operands, scratch.sums[0]}, rows, tokens);
     } else if (streams_columns) {
@@ -240,10 +298,19 @@ void project(const Linear& linear, int head, int row_begin, int row_end, const T
     } else {
       multiply_panel(row);
     }
+  };
+  for (int row = first_row; row < row_end; row += kPanelRows) {
+    const int rows = min_of(kPanelRows, row_end - row);
+    if (Dot<DType::kBFloat16>::Running::kGroup > 0 && matrix.dtype == DType::kBFloat16) {
+      const FloatMode mode(Subnormals::kFlushed);
+      sum_panel(row, rows);
+    } else {
+      sum_panel(row, rows);
+    }
     const int skip = max_of(row_begin - row, 0);
     Results panel = results;
     panel.data += (row + skip - row_begin) * results.row_stride;
-    finish_panel(linear, row, skip, rows, operands, tokens, panel, scratch);
+    finish_panel(linear, row, skip, rows, operands, tokens, uses_matrix ? 0 : kByteDotBias, panel, scratch);
   }
 }
 

@@ -36,7 +36,7 @@ class Team {
         row_(layout.add<float>(round_up(widest_row, 64), threads_)),
         spare_row_(layout.add<float>(round_up(widest_row, 64), threads_)),
         queries_(layout.add<float>(static_cast<size_t>(min_of(tokens, kBlockTokens)) * query_width, threads_)),
-        operands_(layout.add<char>(min_of(tokens, kBlockTokens) * pitch_, threads_)) {}
+        operands_(layout.add<char>(TokenRows::bytes_for(min_of(tokens, kBlockTokens), pitch_), threads_)) {}
 
   // Calls body(token, worker).
   template <class Body>
@@ -103,9 +103,9 @@ CallInfo run(const CpuCall& call, const MlaPreprocessProblem& problem) {
   WorkspaceLayout layout;
   const Team team(call, layout, problem.tokens, std::max({problem.hidden_width(), latent_width, problem.head_width()}),
                   problem.head_width(), problem.k_up.rows);
-  const auto hidden = layout.add<char>(pass_tokens * hidden_pitch);
+  const auto hidden = layout.add<char>(TokenRows::bytes_for(pass_tokens, hidden_pitch));
   const auto latents = layout.add<float>(pass_tokens * latent_width);
-  const auto q_input = layout.add<char>(pass_tokens * q_pitch);
+  const auto q_input = layout.add<char>(TokenRows::bytes_for(pass_tokens, q_pitch));
   const auto angles = layout.add<float>(pass_tokens * 2 * problem.rotation.width);
   const bool fast = std::ranges::all_of(
       std::array{problem.kv_down.weight, problem.q_down.weight, problem.q_up.weight, problem.k_up.transposed()},
@@ -162,7 +162,7 @@ CallInfo run(const CpuCall& call, const MlaExpandProblem& problem) {
   const size_t pass_tokens = min_of(problem.tokens, kPassTokens);
   WorkspaceLayout layout;
   const Team team(call, layout, problem.tokens, problem.cache.width(), 0, 0);
-  const auto latents = layout.add<char>(pass_tokens * pitch);
+  const auto latents = layout.add<char>(TokenRows::bytes_for(pass_tokens, pitch));
   const bool fast = loads_in_vectors(problem.k_up) && loads_in_vectors(problem.v_up);
   const CallInfo info = describe<"mla_expand", "mla_expand_unaligned">(set, fast, layout);
   if (call.context.stage != Stage::kRun) return info;

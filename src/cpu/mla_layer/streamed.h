@@ -15,14 +15,24 @@ struct Job {
   uint32_t* totals;  // [token][kPanelRows], at the first row
 };
 
+template <class Running, int kTokens, int kVectors>
+ATTNKIT_INLINE void close_groups(Running (&sums)[kTokens][kVectors], int steps_done) {
+  if constexpr (Running::kGroup > 0) {
+    if (steps_done % Running::kGroup != 0) return;
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kTokens * kVectors; ++i) sums[i / kVectors][i % kVectors].close_group();
+  }
+}
+
 // ---- Tiles
 
-constexpr int kMostTileTokens = min_of(kSumRegisters / kTileVectors, 6);
+// Sums in groups take more registers and more arithmetic, and the engine for which they stand in is the sooner ahead.
+template <DType kType>
+constexpr int kMostTileTokens = Dot<kType>::Running::kGroup > 0 ? 3 : min_of(kSumRegisters / kTileVectors, 6);
 
 // One stream cannot keep enough lines in flight, so several tiles advance together, as far as registers allow. They
 // also hide the latency of each other's sums. Zen 5 loses bandwidth to more than two.
-constexpr int tiles_for(int tokens) {
-  const int sums = tokens * kTileVectors;
+constexpr int tiles_for(int sums) {
   if (4 * sums <= kRegisters / 2 && !kHasPairDot && kLanes > 4) return 4;
   return 2 * sums <= kSumRegisters ? 2 : 1;
 }
@@ -42,8 +52,10 @@ template <DType kType, int kTokens, int kTiles>
   float scales[kTiles * kTileRows];
   for (int first = 0; first < steps; first += kChunkSteps) {
     if constexpr (kType == DType::kFloat8E4M3) update_scales(job.linear, job.row, kTiles * kTileRows, first, scales);
-    typename Step::Sums sums[kTokens][kTiles * kTileVectors] = {};
-    for (int left = min_of(steps - first, kChunkSteps); left > 0; left -= kLineSteps, tiles += kLineBytes) {
+    typename Step::Running sums[kTokens][kTiles * kTileVectors] = {};
+    const int chunk_steps = min_of(steps - first, kChunkSteps);
+    for (int left = chunk_steps; left > 0; left -= kLineSteps, tiles += kLineBytes) {
+      close_groups(sums, chunk_steps - left);
       ATTNKIT_UNROLL
       for (int tile = 0; tile < kTiles; ++tile) prefetch<Level::kFirst>(tiles + tile * tile_stride + kLead);
       ATTNKIT_UNROLL
@@ -58,10 +70,7 @@ template <DType kType, int kTokens, int kTiles>
           for (int t = 0; t < kTokens; ++t) {
             const Words token = splat(load_as<uint32_t>(operands + t * pitch));
             ATTNKIT_UNROLL
-            for (int v = 0; v < kTileVectors; ++v) {
-              auto& sum = sums[t][tile * kTileVectors + v];
-              sum = pinned(Step::add(weights[v], token, sum));
-            }
+            for (int v = 0; v < kTileVectors; ++v) sums[t][tile * kTileVectors + v].add(weights[v], token);
           }
         }
         if constexpr (kTokens > 2) forget_loads();
@@ -74,7 +83,7 @@ template <DType kType, int kTokens, int kTiles>
 // ---- Rows that each lie in one piece, as in a checkpoint
 
 // The sums share the registers with a square of weights.
-constexpr int kMostRowTokens = kMostTileTokens / 2;
+constexpr int kMostRowTokens = kMostTileTokens<DType::kFloat32> / 2;
 
 inline bool takes_rows(const Matrix& matrix, int rows) {
   return matrix.row.linear() && rows % kTileRows == 0 && matrix.column.linear() &&
@@ -84,7 +93,7 @@ inline bool takes_rows(const Matrix& matrix, int rows) {
 // Adds the products of kLanes rows and as many steps: the given vector of the sixteen steps from `row` on.
 template <DType kType, int kTokens>
 ATTNKIT_INLINE void add_square(const char* row, int64_t stride, int vector, const char* operands, int64_t pitch,
-                               typename Dot<kType>::Sums (&sums)[kTokens][kTileVectors], int own) {
+                               typename Dot<kType>::Running (&sums)[kTokens][kTileVectors], int own) {
   using Step = Dot<kType>;
   Words square[kLanes];
   ATTNKIT_UNROLL
@@ -95,10 +104,7 @@ ATTNKIT_INLINE void add_square(const char* row, int64_t stride, int vector, cons
   for (int i = 0; i < kLanes * Step::kParts; ++i, operands += 4) {
     const Words weights = Step::part_of(square[i / Step::kParts], i % Step::kParts);
     ATTNKIT_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
-      auto& sum = sums[t][own];
-      sum = pinned(Step::add(weights, splat(load_as<uint32_t>(operands + t * pitch)), sum));
-    }
+    for (int t = 0; t < kTokens; ++t) sums[t][own].add(weights, splat(load_as<uint32_t>(operands + t * pitch)));
   }
   forget_loads();
 }
@@ -121,7 +127,7 @@ template <DType kType, int kTokens>
   int64_t at = 0;
   for (int first = 0; first < steps; first += kChunkSteps) {
     if constexpr (kType == DType::kFloat8E4M3) update_scales(job.linear, job.row, kTileRows, first, scales);
-    typename Step::Sums sums[kTokens][kTileVectors] = {};
+    typename Step::Running sums[kTokens][kTileVectors] = {};
     for (int left = min_of(steps - first, kChunkSteps); left > 0; left -= kTileRows, at += kTurnBytes) {
       // Rows that take several turns over a line also take turns to ask for one. Near their end, the next sixteen do.
       const char* ahead = rows + at + kLead + at % kLineBytes / kTurnBytes * kTurnLines * stride;
@@ -134,6 +140,7 @@ template <DType kType, int kTokens>
         add_square<kType>(rows + at + v * kLanes * stride, stride, i / kTileVectors, operands, pitch, sums, v);
       }
       operands += 4 * kTileRows * Step::kParts;
+      close_groups(sums, kTileRows);
     }
     add_chunk<kType>(sums, scales, first == 0, job.totals);
   }
@@ -142,7 +149,10 @@ template <DType kType, int kTokens>
 // ---- A panel of either
 
 inline bool takes(const Matrix& matrix, int rows, int tokens) {
-  return matrix.tiled ? tokens <= kMostTileTokens : tokens <= kMostRowTokens && takes_rows(matrix, rows);
+  return with_type(matrix.dtype, [&]<DType kType>() {
+    if (!Dot<kType>::Running::matches_engine()) return false;
+    return matrix.tiled ? tokens <= kMostTileTokens<kType> : tokens <= kMostRowTokens && takes_rows(matrix, rows);
+  });
 }
 
 inline void multiply_panel(Job job, int rows, int tokens) {
@@ -151,8 +161,8 @@ inline void multiply_panel(Job job, int rows, int tokens) {
     int tiles = 1;
     with_type(matrix.dtype, [&]<DType kType>() {
       if (matrix.tiled) {
-        with_count<kMostTileTokens>(tokens, [&]<int kTokens>() {
-          constexpr int kTiles = tiles_for(kTokens);
+        with_count<kMostTileTokens<kType>>(tokens, [&]<int kTokens>() {
+          constexpr int kTiles = tiles_for(kTokens * kTileVectors * Dot<kType>::Running::kVectors);
           if (end - job.row <= (kTiles - 1) * kTileRows) return multiply_tiles<kType, kTokens, 1>(job);
           multiply_tiles<kType, kTokens, kTiles>(job);
           tiles = kTiles;
@@ -182,6 +192,7 @@ ATTNKIT_INLINE void prefetch_on(const char*& ahead) {
 }
 
 inline bool takes_columns(const Matrix& matrix, int rows, int tokens) {
+  if (Dot<DType::kBFloat16>::Running::kGroup > 0) return false;  // a group would be too many columns at once
   return tokens <= kMostColumnTokens && !matrix.tiled && matrix.dtype == DType::kBFloat16 && matrix.row.linear() &&
          matrix.row.inner == 2 && matrix.column.linear() && rows % kTileRows == 0 && rows <= kMostRows &&
          matrix.columns % kTurnColumns == 0 && matrix.columns <= 2 * kChunkSteps;

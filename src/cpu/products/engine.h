@@ -21,15 +21,17 @@ struct VectorEngine {
     if constexpr (kOperands == Operands::kFloats) return add_product(right, left, sums);
     if constexpr (kOperands == Operands::kPairs) return dot_pairs(bits_as<Words>(right), bits_as<Words>(left), sums);
     // Integer sums may be regrouped, which would take more registers than there are.
-    if constexpr (kOperands == Operands::kShorts) return pinned(dot_shorts(bits_as<Words>(right), bits_as<Words>(left), sums));
-    if constexpr (kOperands == Operands::kQuads) return pinned(dot_bytes(bits_as<Words>(right), bits_as<Words>(left), sums));
+    if constexpr (kOperands == Operands::kShorts)
+      return pinned(dot_shorts(bits_as<Words>(right), bits_as<Words>(left), sums));
+    if constexpr (kOperands == Operands::kQuads)
+      return pinned(dot_bytes(bits_as<Words>(right), bits_as<Words>(left), sums));
   }
 
   // Adds one or more turns of kTurn steps each, and calls pace() before each turn, for the caller to prefetch. A sum
   // does not depend on the shape of the block that it is in.
   template <int kTurn, int kBlockRows, int kBlockVectors, class Left, class Right, class Pace>
-  ATTNKIT_INLINE static void multiply(Sums (&sums)[kBlockRows][kBlockVectors], Left&& left, Right&& right, int64_t turns,
-                                      Pace pace) {
+  ATTNKIT_INLINE static void multiply(Sums (&sums)[kBlockRows][kBlockVectors], Left&& left, Right&& right,
+                                      int64_t turns, Pace pace) {
     do {
       pace();
       ATTNKIT_UNROLL

@@ -45,7 +45,8 @@ ATTNKIT_INLINE void pack_panel(LoadColumn load_column, void* to, int64_t step_pi
   transpose<kWords>(square);
   ATTNKIT_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    if (i / kWords < steps) store_as(static_cast<float*>(to) + i / kWords * step_pitch + i % kWords * kLanes, square[i]);
+    if (i / kWords < steps)
+      store_as(static_cast<float*>(to) + i / kWords * step_pitch + i % kWords * kLanes, square[i]);
   }
 }
 

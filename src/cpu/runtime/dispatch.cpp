@@ -9,6 +9,8 @@
 #endif
 #if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace attnkit::cpu {
@@ -25,6 +27,20 @@ struct Leaf {
 
 bool has_f16c() { return (Leaf(1).ecx & bit_F16C) != 0; }
 bool has_avx_vnni() { return Leaf(7).eax >= 1 && (Leaf(7, 1).eax & bit_AVXVNNI) != 0; }
+
+// Linux lets a process use tiles only once it has asked. It refuses if it is older than 5.16, or if a thread has a
+// signal stack that is too small for them.
+bool may_use_tiles() {
+#if defined(__linux__)
+  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;
+  return (Leaf(7).edx & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 #endif
 
 bool processor_has(KernelSet set) {
@@ -47,12 +63,16 @@ bool processor_has(KernelSet set) {
       return processor_has(KernelSet::kAvx512) && __builtin_cpu_supports("avx512vnni");
     case KernelSet::kAvx512Bf16:
       return processor_has(KernelSet::kAvx512Vnni) && __builtin_cpu_supports("avx512bf16");
+    case KernelSet::kAmx:
+      return processor_has(KernelSet::kAvx512Bf16) && may_use_tiles();
 #endif
 #if defined(__aarch64__) && defined(__linux__)
     case KernelSet::kNeonDot:
       return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
     case KernelSet::kNeonBf16:
       return processor_has(KernelSet::kNeonDot) && (getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+    case KernelSet::kNeonMmla:
+      return processor_has(KernelSet::kNeonBf16) && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0;
 #endif
     default:
       return false;
@@ -92,7 +112,13 @@ class UsableSets {
     for (auto index = highest - kSets.begin(); index >= 0; --index) {
       if (const auto set = static_cast<KernelSet>(index); processor_has(set)) sets_.at(count_++) = set;
     }
-    if (!capped && sets_[0] == KernelSet::kAvx512Bf16 && has_slow_pair_dot()) std::swap(sets_[0], sets_[1]);
+    if (!capped && has_slow_pair_dot()) demote(KernelSet::kAvx512Bf16);
+    if (!capped) demote(KernelSet::kAmx);  // until it has passed on a processor, or on an independent emulator
+  }
+
+  void demote(KernelSet set) {
+    auto* found = std::find(sets_.data(), sets_.data() + count_, set);
+    if (found != end()) std::swap(found[0], found[1]);
   }
 
   std::array<KernelSet, kSets.size()> sets_{};

@@ -22,11 +22,13 @@ enum class KernelSet : uint8_t {
   kNeon,
   kNeonDot,
   kNeonBf16,
+  kNeonMmla,
   kAvx2,
   kAvx2Vnni,
   kAvx512,
   kAvx512Vnni,
   kAvx512Bf16,
+  kAmx,
 };
 
 enum class Family : uint8_t { kAny, kArm, kX86 };
@@ -44,9 +46,10 @@ struct SetTraits {
 constexpr std::array kSets = {
     SetTraits{"portable", Family::kAny, 4, Dots::kShorts},    SetTraits{"neon", Family::kArm, 4, Dots::kShorts},
     SetTraits{"neon_dot", Family::kArm, 4, Dots::kBytes},     SetTraits{"neon_bf16", Family::kArm, 4, Dots::kPairs},
-    SetTraits{"avx2", Family::kX86, 8, Dots::kShorts},        SetTraits{"avx2_vnni", Family::kX86, 8, Dots::kBytes},
-    SetTraits{"avx512", Family::kX86, 16, Dots::kShorts},     SetTraits{"avx512_vnni", Family::kX86, 16, Dots::kBytes},
-    SetTraits{"avx512_bf16", Family::kX86, 16, Dots::kPairs},
+    SetTraits{"neon_mmla", Family::kArm, 4, Dots::kPairs},    SetTraits{"avx2", Family::kX86, 8, Dots::kShorts},
+    SetTraits{"avx2_vnni", Family::kX86, 8, Dots::kBytes},    SetTraits{"avx512", Family::kX86, 16, Dots::kShorts},
+    SetTraits{"avx512_vnni", Family::kX86, 16, Dots::kBytes}, SetTraits{"avx512_bf16", Family::kX86, 16, Dots::kPairs},
+    SetTraits{"amx", Family::kX86, 16, Dots::kBytes},  // Intel's dot product of pairs is slow
 };
 
 constexpr const SetTraits& traits_of(KernelSet set) { return kSets[static_cast<size_t>(set)]; }
