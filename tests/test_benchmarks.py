@@ -34,3 +34,8 @@ def test_cache_error(capsys):
 def test_tiny_call(capsys):
     run("tiny_call.py", "--calls=1", "--rounds=1")
     assert capsys.readouterr().out.count("times torch's") == 5
+
+
+def test_v41_step(capsys):
+    run("v41_step.py", "--context=16384", "--rounds=1")
+    assert "| 16384 | All |" in capsys.readouterr().out
