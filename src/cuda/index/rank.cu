@@ -69,11 +69,12 @@ class TileLoader {
     const char* own[kKeys];
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) own[i] = rows[i];
-    const uint32_t to = ptx::shared_address(memory) + first_key_ * T::kRowBytes;
+    const uint32_t to = ptx::shared_address(memory);
 #pragma unroll
     for (int i = 0; i < kKeys; ++i) {
       const auto from = reinterpret_cast<intptr_t>(own[i]) + offset_;
-      ptx::copy_async(to + T::chunk(i, chunk_), reinterpret_cast<const void*>(from), own[i] && channel() < part_.width);
+      ptx::copy_async(to + T::chunk(first_key_ + i, chunk_), reinterpret_cast<const void*>(from),
+                      own[i] && channel() < part_.width);
     }
   }
 
