@@ -146,7 +146,7 @@ def test_empty_batches_tables_and_caches(ranks):
 
 
 @pytest.mark.parametrize("top_k", [0, 1, 24, 200])
-@pytest.mark.parametrize("kind", ["distinct", "ties", "not-finite", "window", "mask"])
+@pytest.mark.parametrize("kind", ["distinct", "ties", "not-finite", "window", "mask", "listed"])
 def test_the_indexer_picks_what_one_machine_does(kind, top_k, ranks):
     lens = [150, 0, 37]
     table, pages = shuffled_table(lens, 8)
@@ -158,6 +158,8 @@ def test_the_indexer_picks_what_one_machine_does(kind, top_k, ranks):
     keys = KeyStream(rows, table, ints(lens), causal=True, ratio=2, residual=ints([1, 0, 0]))
     if kind == "window":
         keys = replace(keys, ratio=1, residual=None, window=(60, 0))
+    if kind == "listed":
+        keys = replace(keys, indices=torch.randint(-1, 30, (6, 20)), block_size=5)
     if kind == "mask" and not ranks.backend.is_cuda:
         keys = replace(keys, mask=torch.randn(6, 150).where(torch.rand(6, 150) < 0.5, -math.inf))
     options = {"cu_seqlens_q": offsets([3, 1, 2]), "q_lens": ints([3, 1, 1]), "return_scores": True}
@@ -238,3 +240,5 @@ def test_what_every_rank_refuses(ranks):
     }.items():
         with refused(argument):
             ranks.call(distributed.index_topk, own["q"], torch.rand(3, 4), replace(keys, **changes), 5)
+    with refused("weights"):
+        ranks.call(distributed.index_topk, own["q"], None, keys, 5)

@@ -80,9 +80,9 @@ def test_the_newest_blocks_are_those_that_the_mask_shows(backend, summed):
 @emulated
 @pytest.mark.parametrize(("heads", "width", "cache"), [(4, 128, BF16), (1, 160, BF16), (19, 128, Format.FP8_INDEXER)])
 @pytest.mark.parametrize("size", [1, 16])
-def test_a_list_for_each_head(backend, heads, width, cache, size):
+def test_a_list_for_each_head(best_backend, heads, width, cache, size):
     q, keys = randn(2, 3, heads, width), paged_keys([140, 30], width, cache, causal=True)
-    check(backend, q, None, keys, 5, block_size=size, q_lens=ints([3, 1]))
+    check(best_backend, q, None, keys, 5, block_size=size, q_lens=ints([3, 1]))
 
 
 def test_results_are_made_in_the_order_documented():

@@ -48,6 +48,7 @@ def index_topk(
     options: dict[str, Any] = {"cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "context": context}
     with called_as("distributed.index_topk", {}):
         check_tensor("q", q)
+        check_tensor("weights", weights)
         describe(native.index_topk, q, weights, keys, top_k, **options)
         check_table("keys.page_table", keys.page_table)
         tokens = Tokens.of(q, cu_seqlens_q, q_lens)

@@ -3,10 +3,10 @@
 namespace attnkit::cpu {
 namespace {
 
-constexpr int kGroupHeads = 128;  // over which a key's transposition costs next to nothing
-constexpr int kLeastPiece = 16 * kIndexTile;
-constexpr int kPiecesPerThread = 4;  // of one group
-constexpr int kListsPerThread = 64;  // of all pieces, which bounds the workspace
+constexpr int kGroupHeads = 128;          // over which a key's transposition costs next to nothing
+constexpr int kLeastPieceDots = 1 << 14;  // some 10 microseconds, which repay packing the heads
+constexpr int kPiecesPerThread = 4;       // of one group
+constexpr int kListsPerThread = 64;       // of all pieces, which bounds the workspace
 
 // Tokens share a walk only if each sees a prefix of the same keys.
 int group_tokens(const IndexProblem& problem) {
@@ -25,7 +25,7 @@ IndexDivision::IndexDivision(const IndexProblem& problem, int threads)
       part_lists_(min_of(problem.lists_per_token(), kMostGroupQueries)),
       parts_(ceil_div(problem.lists_per_token(), part_lists_)),
       chunks_{problem.queries, group_tokens(problem)},
-      least_piece_(max_of(kLeastPiece, max_of(problem.outputs[0].topk, problem.outputs[1].topk))) {
+      least_piece_(clamp_to(kLeastPieceDots / problem.heads, 4 * kIndexTile, 16 * kIndexTile)) {
   if (threads == 1 || problem.lists() == 0) return;
   const int64_t lists = groups() * group_queries();
   const int64_t wanted =
@@ -45,11 +45,15 @@ int IndexDivision::keys_of(int64_t group) const {
 void IndexDivision::fit_to_lengths() {
   int64_t keys = 0;
   for (int64_t group = 0; pieces_ > 1 && group < groups(); ++group) keys += keys_of(group);
-  least_piece_ = static_cast<int>(clamp_to<int64_t>(keys / (int64_t{8} * threads_), least_piece_, kMaxLength));
+  // Pieces beyond one for each thread only even out their speeds, so those must be long enough to pass over most keys.
+  const int64_t listed = max_of(problem_.outputs[0].topk, problem_.outputs[1].topk);
+  const int64_t wanted = max_of(keys / (int64_t{8} * threads_), min_of(keys / threads_, 16 * listed));
+  least_piece_ = static_cast<int>(clamp_to<int64_t>(wanted, least_piece_, kMaxLength));
 }
 
 int IndexDivision::pieces_of(int64_t group) const {
-  return pieces_ == 1 ? 1 : clamp_to(keys_of(group) / least_piece_, 1, pieces_);
+  const int pieces = pieces_ == 1 ? 1 : clamp_to(keys_of(group) / least_piece_, 1, pieces_);
+  return pieces > threads_ ? pieces - pieces % threads_ : pieces;
 }
 
 Range IndexDivision::piece(Range entries, int index, int pieces) {

@@ -29,7 +29,7 @@ class FloatScorer {
         channels_(padded_width(problem)),
         one_scale_(part_.group_shift == kWholeRow),
         adjacent_(one_scale_ && part_.contiguous() && part_.width == channels_),
-        product_(problem, group, channels_ / kStepChannels) {}
+        product_(problem, group, channels_ / kStepChannels, kIndexTile / kLanes * ceil_div(channels_, 2 * kLanes)) {}
 
   void score(const KeyTile& tile, const KeyTile& next, TileScores& scores) {
     float scales[kIndexTile];
@@ -61,7 +61,7 @@ class FloatScorer {
   bool load_scales(const KeyTile& tile, float* scales) const {
     const DType type = part_.scales.dtype;
     if (type == DType::kFloat32) {
-      for (int key = 0; key < kIndexTile; ++key) scales[key] = load_as<float>(tile.scales[key]);
+      tile.copy_scales(part_, scales);
     } else {
       for (int key = 0; key < kIndexTile; ++key) {
         scales[key] = part_.scales ? load_scale(tile.scales[key], type) : part_.uniform_scale;
@@ -88,37 +88,37 @@ class FloatScorer {
 
   // Makes kLanes keys columns of the panel.
   template <DType kType>
-  void transpose_keys(const char* const* rows, float* to) const {
+  void transpose_keys(const char* const* rows, float* to) {
     const int channels = channels_;
-    if constexpr (!kPairs && kType == DType::kBFloat16) {  // in pairs, which halves the shuffles
-      for (int c = 0; channels % (2 * kLanes) == 0; c += 2 * kLanes) {
-        if (c == channels) return;
-        Words square[kLanes];
-        ATTNKIT_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = load_as<Words>(rows[i] + c * kSizeOf<kType>);
-        transpose(square);
-        ATTNKIT_UNROLL
-        for (int i = 0; i < kLanes; ++i) {
-          store(to + (c + 2 * i) * Product::kKeys, low_halves(square[i]));
-          store(to + (c + 2 * i + 1) * Product::kKeys, high_halves(square[i]));
-        }
-      }
+    int c = 0;
+    // Widening after the transposition halves the shuffles.
+    for (; !kPairs && kType == DType::kBFloat16 && c + 2 * kLanes <= channels; c += 2 * kLanes) {
+      product_.staging_turn();
+      transpose_square([&](int i) ATTNKIT_INLINE_LAMBDA { return load(rows[i] + c * kSizeOf<kType>); },
+                       [&](int i, Floats pairs) ATTNKIT_INLINE_LAMBDA {
+                         store(to + (c + 2 * i) * Product::kKeys, low_halves(bits_as<Words>(pairs)));
+                         store(to + (c + 2 * i + 1) * Product::kKeys, high_halves(bits_as<Words>(pairs)));
+                       });
     }
-    for (int c = 0; c < channels; c += kLanes * kStepChannels, to += kLanes * Product::kKeys) {
-      pack_panel([&](int i) ATTNKIT_INLINE_LAMBDA { return load_steps<kType>(rows[i] + c * kSizeOf<kType>); }, to,
-                 Product::kKeys);
+    for (; c < channels; c += kLanes * kStepChannels) {
+      if (c % (2 * kLanes) == 0) product_.staging_turn();
+      float* const steps = to + c / kStepChannels * Product::kKeys;
+      transpose_square([&](int i) ATTNKIT_INLINE_LAMBDA { return load_steps<kType>(rows[i] + c * kSizeOf<kType>); },
+                       [&](int i, Floats words) ATTNKIT_INLINE_LAMBDA { store(steps + i * Product::kKeys, words); });
     }
   }
 
   // The same for any keys. A scale's sign cannot pass the rectifier, so it goes with the codes.
-  void decode_keys(const KeyTile& tile, int first, const float* scales, float* to) const {
+  void decode_keys(const KeyTile& tile, int first, const float* scales, float* to) {
     const char* rows[kLanes];
+    RowPart key = part_;  // as the only slot of a cache
+    if (one_scale_) key.scales = {};
     for (int i = 0; i < kLanes; ++i) {
       float* row = rows_ + int64_t{i} * kStagedKeyPitch;
       rows[i] = reinterpret_cast<const char*>(first + i < tile.count ? row : rows_);
       if (i > 0 && first + i >= tile.count) continue;
-      RowPart key = tile.alone(part_, first + i);
-      if (one_scale_) key.scales = {};
+      key.codes.data = const_cast<char*>(tile.rows[first + i]);
+      key.scales.data = const_cast<char*>(tile.scales[first + i]);
       key.uniform_scale = scales && scales[first + i] < 0 ? -1 : 1;
       decode_part(key, {0, 0}, 0, row);
       for (int c = part_.width; c < channels_; ++c) row[c] = 0;

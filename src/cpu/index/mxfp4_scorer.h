@@ -48,11 +48,12 @@ class Mxfp4Scorer {
     }
   }
 
-  Mxfp4Scorer(const IndexProblem& problem, const IndexGroup& group) : group_(group), product_(problem, group, kSteps) {}
+  Mxfp4Scorer(const IndexProblem& problem, const IndexGroup& group)
+      : part_(problem.keys.keys.main), group_(group), product_(problem, group, kSteps, kIndexTile / kLanes) {}
 
   void score(const KeyTile& tile, const KeyTile& next, TileScores& scores) {
     uint32_t exponents[kIndexTile];
-    for (int key = 0; key < kIndexTile; ++key) exponents[key] = load_as<uint32_t>(tile.scales[key]);
+    tile.copy_scales(part_, exponents);
     product_.lookahead().aim(next);
     for (int first = 0; first < tile.count; first += Product::kKeys) {
       Scales scales[kVectors];
@@ -65,6 +66,7 @@ class Mxfp4Scorer {
       for (int v = 0; v < kVectors; ++v) {
         const char* const* rows = tile.rows + first + v * kLanes;
         float* to = product_.panel() + v * kLanes;
+        product_.staging_turn();
         folded ? transpose_keys<true>(rows, scales[v], to) : transpose_keys<false>(rows, scales[v], to);
       }
       if (folded) {
@@ -155,17 +157,13 @@ class Mxfp4Scorer {
   static void transpose_keys(const char* const* rows, const Scales& scales, float* to) {
     ATTNKIT_UNROLL
     for (int first = 0; first < kRowWords; first += kLanes) {
-      Words square[kLanes];
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = load_as<Words>(rows[i] + first * sizeof(uint32_t));
-      transpose(square);
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kLanes; ++i) {
+      const auto load_key = [&](int i) ATTNKIT_INLINE_LAMBDA { return load(rows[i] + first * sizeof(uint32_t)); };
+      transpose_square(load_key, [&](int i, Floats words) ATTNKIT_INLINE_LAMBDA {
         const int step = 2 * (first + i);
         const Ints shifts = kFolded ? scales.shifts[step / kGroupSteps] : Ints{};
-        store_as(to + step * Product::kKeys, widen<kByteDotBias>(square[i], shifts));
-        store_as(to + (step + 1) * Product::kKeys, widen<kByteDotBias>(square[i] >> 4, shifts));
-      }
+        store_as(to + step * Product::kKeys, widen<kByteDotBias>(bits_as<Words>(words), shifts));
+        store_as(to + (step + 1) * Product::kKeys, widen<kByteDotBias>(bits_as<Words>(words) >> 4, shifts));
+      });
     }
   }
 
@@ -174,22 +172,21 @@ class Mxfp4Scorer {
     for (int group = 0; group < kMxfp4Groups; ++group) {
       for (int v = 0; v < kVectors; ++v) factors[group][v] = powers_of_two(scales[v].shifts[group]);
     }
-    product_.for_each_block([&]<int kHeads>(const PackedHead* heads) __attribute__((noinline)) {
-      Floats dots[kHeads][kVectors];
-      for (int group = 0; group < kMxfp4Groups; ++group) {
-        product_.lookahead().turn();
-        Ints sums[kHeads][kVectors];
-        multiply_group(heads, group, sums);
-        ATTNKIT_UNROLL
-        for (int i = 0; i < kHeads * kVectors; ++i) {
-          const int head = i / kVectors;
-          const int v = i % kVectors;
-          const Floats share = to_floats(sums[head][v]) * heads[head].scales[group];
-          dots[head][v] = multiply_add(share, factors[group][v], group == 0 ? Floats{} : dots[head][v]);
-        }
-      }
-      product_.weigh(dots, heads, scores, key);
-    });
+    product_.score_with(
+        scores, key, [&]<int kHeads>(const PackedHead* heads, Product::Dots* dots) __attribute__((noinline)) {
+          for (int group = 0; group < kMxfp4Groups; ++group) {
+            product_.lookahead().turn();
+            Ints sums[kHeads][kVectors];
+            multiply_group(heads, group, sums);
+            ATTNKIT_UNROLL
+            for (int i = 0; i < kHeads * kVectors; ++i) {
+              const int head = i / kVectors;
+              const int v = i % kVectors;
+              const Floats share = to_floats(sums[head][v]) * heads[head].scales[group];
+              dots[head][v] = multiply_add(share, factors[group][v], group == 0 ? Floats{} : dots[head][v]);
+            }
+          }
+        });
   }
 
   // Without a dot product of bytes, a group's sums are kept as int16, which 16 products of 140 and 12 fit.
@@ -229,6 +226,7 @@ class Mxfp4Scorer {
     store(scores, key_exponents == kNanExponent ? bits_as<Floats>(splat(kNanBits)) : scaled);
   }
 
+  const RowPart& part_;
   const IndexGroup& group_;
   Product product_;
 };

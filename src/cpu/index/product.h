@@ -12,20 +12,51 @@ using TileScores = float[kMostGroupQueries][kIndexTile];
 // Steps come in multiples of this.
 constexpr int kIndexSteps = 16;
 
+// Takes the even and the odd units of vectors that are kDistance apart.
+template <int kUnit, int kGroup, int kDistance>
+ATTNKIT_INLINE void deal(Floats (&square)[kLanes]) {
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kDistance) continue;
+    const Floats a = square[i];
+    const Floats b = square[i + kDistance];
+    square[i] = shuffle<lanes::alternate<kUnit, kGroup, 0>>(a, b);
+    square[i + kDistance] = shuffle<lanes::alternate<kUnit, kGroup, 1>>(a, b);
+  }
+}
+
+// Calls take(i, word i of every key) for a vector of words from each of kLanes keys. Unlike transpose()'s, each of
+// these shuffles is one instruction that overwrites no operand and needs no register for its indices.
+template <class LoadKey, class Take>
+ATTNKIT_INLINE void transpose_square(LoadKey load_key, Take take) {
+  Floats square[kLanes];
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kLanes; ++i) square[i] = load_key(i);
+  deal<1, 4, 1>(square);
+  deal<1, 4, 2>(square);
+  if constexpr (kLanes > 4) deal<4, kLanes, 4>(square);
+  if constexpr (kLanes > 8) deal<4, kLanes, 8>(square);
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kLanes; ++i) take(i, square[i]);
+}
+
 template <Operands kOperands>
 class HeadProduct {
   using Product = Engine<kOperands>;
   // A panel of more floats would not stay in the first cache.
   static constexpr int kNarrowing = kOperands == Operands::kFloats && Product::kVectors * kLanes > 32 ? 2 : 1;
   static constexpr int kTurn = max_of(Product::kDepth, 8);
+  static constexpr int kFewBlocks = 3;
   static constexpr int kRows = Product::kRows * kNarrowing;
 
  public:
   static constexpr int kVectors = Product::kVectors / kNarrowing;
   static constexpr int kKeys = kVectors * kLanes;  // in a panel, which is [step, key]
   static_assert(kIndexTile % kKeys == 0 && kIndexSteps % kTurn == 0);
+  using Dots = Floats[kVectors];  // of one head
 
-  HeadProduct(const IndexProblem& problem, const IndexGroup& group, int steps)
+  // The caller calls staging_turn() that many times for each tile.
+  HeadProduct(const IndexProblem& problem, const IndexGroup& group, int steps, int staging_turns)
       : heads_(group.heads),
         panel_(group.staging),
         steps_(steps),
@@ -33,63 +64,69 @@ class HeadProduct {
         blocks_(ceil_div(group.size * problem.heads_per_list(), kRows)),
         block_heads_(group.size * problem.heads_per_list() / blocks_),
         larger_blocks_(group.size * problem.heads_per_list() % blocks_),
-        lookahead_(problem.keys.keys.main, kIndexTile / kKeys * blocks_ * steps / kTurn) {}
+        lookahead_(problem.keys.keys.main,
+                   kIndexTile / kKeys * blocks_ * steps / kTurn + (waits_for_memory() ? staging_turns : 0)) {}
 
   float* panel() const { return panel_; }
   Lookahead& lookahead() { return lookahead_; }
 
+  // A prefetch that misses the TLB stalls, which only a product has enough work in flight to hide.
+  ATTNKIT_INLINE void staging_turn() {
+    if (waits_for_memory()) lookahead_.turn();
+  }
+
   // Sets each query's scores of the panel's keys, from scores[query][key] on. A head's sums start from start(head).
   template <class Start>
   void score(TileScores& scores, int key, Start start) {
-    for_each_block([&]<int kHeads>(const PackedHead* heads) __attribute__((noinline)) {
-      typename Product::Sums dots[kHeads][kVectors];
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kHeads * kVectors; ++i) dots[i / kVectors][i % kVectors] = start(heads[i / kVectors]);
-      Lookahead ahead = lookahead_;
-      Product::template multiply<kTurn>(dots, Rows<>{heads->words, sizeof(PackedHead) / sizeof(float)},
-                                        Panel{panel_, kKeys}, steps_ / kTurn,
-                                        [&]() ATTNKIT_INLINE_LAMBDA { ahead.turn(); });
-      lookahead_.follow(ahead);
-      weigh(dots, heads, scores, key);
-    });
+    score_with(
+        scores, key, [&]<int kHeads>(const PackedHead* heads, Dots* dots) __attribute__((noinline)) {
+          typename Product::Sums sums[kHeads][kVectors];
+          ATTNKIT_UNROLL
+          for (int i = 0; i < kHeads * kVectors; ++i) sums[i / kVectors][i % kVectors] = start(heads[i / kVectors]);
+          Lookahead ahead = lookahead_;
+          Product::template multiply<kTurn>(sums, Rows<>{heads->words, sizeof(PackedHead) / sizeof(float)},
+                                            Panel{panel_, kKeys}, steps_ / kTurn,
+                                            [&]() ATTNKIT_INLINE_LAMBDA { ahead.turn(); });
+          lookahead_.follow(ahead);
+          ATTNKIT_UNROLL
+          for (int i = 0; i < kHeads * kVectors; ++i)
+            dots[i / kVectors][i % kVectors] = to_floats(sums[i / kVectors][i % kVectors]);
+        });
   }
 
-  // Calls visit<count>(first) for blocks of heads. They are even, since a small one would wait for its own sums.
-  template <class Visitor>
-  ATTNKIT_INLINE void for_each_block(Visitor visit) const {
-    const PackedHead* first = heads_;
-    for (int block = 0; block < blocks_; ++block) {
-      const int count = block_heads_ + (block < larger_blocks_ ? 1 : 0);
-      with_count<kRows>(count, [&]<int kHeads>() { visit.template operator()<kHeads>(first); });
-      first += count;
-    }
-  }
-
-  // Adds a block's heads to their queries' scores. They go in order, so a score does not depend on the blocks.
-  template <class Sums, int kHeads>
-  ATTNKIT_INLINE void weigh(const Sums (&dots)[kHeads][kVectors], const PackedHead* heads, TileScores& scores,
-                            int key) const {
-    const Floats floor = splat(floor_);
-    const bool continues = heads != heads_ && heads[-1].query == heads->query;
-    Floats sums[kVectors];
-    ATTNKIT_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] = continues ? load(&scores[heads->query][key + v * kLanes]) : Floats{};
-    ATTNKIT_UNROLL
-    for (int head = 0; head < kHeads; ++head) {
-      const Floats weight = splat(heads[head].weight);
-      const int query = heads[head].query;
-      ATTNKIT_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[v] = add_product(max(to_floats(dots[head][v]), floor), weight, sums[v]);
-      if (head + 1 < kHeads && heads[head + 1].query == query) continue;
+  // The same, with the dot products of each block of heads from multiply<count>(heads, dots). Blocks are even, since a
+  // small one would wait for its own sums. Heads are added in order, so a score does not depend on the blocks.
+  template <class Multiply>
+  ATTNKIT_INLINE void score_with(TileScores& scores, int key, Multiply multiply) const {
+    const PackedHead* heads = heads_;
+    int query = 0;
+    Dots sums = {};
+    const auto finish_query = [&]() ATTNKIT_INLINE_LAMBDA {
       ATTNKIT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         store(&scores[query][key + v * kLanes], sums[v]);
         sums[v] = Floats{};
       }
+      ++query;
+    };
+    for (int block = 0; block < blocks_; ++block) {
+      const int count = block_heads_ + (block < larger_blocks_ ? 1 : 0);
+      Dots dots[kRows];  // through memory: weighing them in registers makes GCC spill sums inside the product's loop
+      with_count<kRows>(count, [&]<int kHeads>() { multiply.template operator()<kHeads>(heads, dots); });
+      const Floats floor = splat(floor_);
+      for (int i = 0; i < count; ++i, ++heads) {
+        if (heads->query != query) finish_query();
+        const Floats weight = splat(heads->weight);
+        ATTNKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[v] = add_product(max(dots[i][v], floor), weight, sums[v]);
+      }
     }
+    finish_query();
   }
 
  private:
+  bool waits_for_memory() const { return blocks_ <= kFewBlocks; }
+
   const PackedHead* const heads_;
   float* const panel_;
   const int steps_;

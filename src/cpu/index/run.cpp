@@ -1,5 +1,7 @@
-// Workers take pieces of groups as they become free. The shortlists of a group's pieces are joined in a second step.
+// Workers take pieces of groups as they become free. A group's pieces are the leaves of a tree, and whoever finishes
+// the last child of a node joins their shortlists, so no worker waits and no step is serial.
 #include <algorithm>
+#include <memory>
 #include <span>
 #include <utility>
 
@@ -13,6 +15,7 @@ namespace {
 using namespace cpu;  // NOLINT(google-build-using-namespace)
 
 constexpr int kOutputs = IndexProblem::kOutputs;
+constexpr int kChildren = 8;
 
 // Room for numbered lists of one output.
 class ListStore {
@@ -40,9 +43,10 @@ struct Scratch {
   Region<PackedHead> heads;  // this and the next three are each worker's
   Region<float> staging;
   Region<int32_t> searched_blocks;
-  ListStore own[kOutputs];       // [worker, member]
-  ListStore finished[kOutputs];  // [group, piece, member], if there are pieces
-  Region<int> counts;            // of those, by output
+  ListStore own[kOutputs];            // [worker, member]
+  ListStore finished[kOutputs];       // [group, piece, member], if there are pieces
+  Region<int> counts;                 // of those, by output
+  Region<std::atomic<int>> arrivals;  // [group, the first piece of a node's second child]
 
   Scratch(const IndexProblem& problem, const IndexDivision& division, int threads) {
     const int64_t members = division.group_queries();
@@ -59,6 +63,7 @@ struct Scratch {
       finished[i] = {layout, keep, keep, to.topk > 0 ? piece_lists : 0};
     }
     counts = layout.add<int>(piece_lists * kOutputs);
+    arrivals = layout.add<std::atomic<int>>(piece_lists / members);
   }
 };
 
@@ -108,13 +113,13 @@ class Indexer {
  public:
   Indexer(const IndexProblem& problem, KernelSet set, const IndexDivision& division, const Scratch& scratch,
           const Workspace& workspace)
-      : problem_(problem), set_(set), division_(division), scratch_(scratch), workspace_(workspace) {}
+      : problem_(problem), set_(set), division_(division), scratch_(scratch), workspace_(workspace) {
+    if (division.pieces() > 1) std::uninitialized_value_construct_n(workspace.get(scratch.arrivals), items());
+  }
 
-  // Returns whether it left a piece to be joined.
-  bool rank_pieces(std::atomic<int64_t>& next, int worker) const {
+  void rank_pieces(std::atomic<int64_t>& next, int worker) const {
     IndexGroup group{.heads = workspace_.get(scratch_.heads, worker),
                      .staging = workspace_.get(scratch_.staging, worker)};
-    bool any_cut = false;
     int64_t gathered = -1;
     for (int64_t item = 0; (item = next.fetch_add(1, std::memory_order_relaxed)) < items();) {
       // The last tokens of a prompt see the most, so they go first.
@@ -125,31 +130,8 @@ class Indexer {
       if (piece == 0) store_unranked_queries(number);
       if (std::exchange(gathered, number) != number) gather(number, worker, group);
       rank(group, IndexDivision::piece(group.searched.entries, piece, pieces), worker);
-      pieces == 1 ? store(group) : save(group, number, piece);
-      any_cut |= pieces > 1;
+      if (climb(group, number, piece, pieces, worker)) store(group);
     }
-    return any_cut;
-  }
-
-  int64_t joins() const { return division_.groups() * division_.group_queries() * kOutputs; }
-
-  void join(int64_t item, int worker) const {
-    const int output = static_cast<int>(item % kOutputs);
-    const int member = static_cast<int>(item / kOutputs % division_.group_queries());
-    const int64_t number = item / kOutputs / division_.group_queries();
-    const int pieces = problem_.outputs[output].topk > 0 ? division_.pieces_of(number) : 1;
-    if (pieces == 1) return;
-    int earlier = 0;
-    division_.for_each_query(number, [&](const IndexQuery& query) {
-      if (!is_ranked(problem_, query) || earlier++ != member) return;
-      Shortlist list = own_list(output, worker, 0);
-      for (int piece = 0; piece < pieces; ++piece) {
-        const int64_t at = piece_list(number, piece, member);
-        const Shortlist later = scratch_.finished[output].list(workspace_, at, piece_count(at, output));
-        ATTNKIT_KERNEL(set_, join_shortlists)(list, later, piece + 1 == pieces);
-      }
-      store_list(problem_, problem_.outputs[output], query, list);
-    });
   }
 
   int64_t items() const { return division_.groups() * division_.pieces(); }
@@ -189,10 +171,14 @@ class Indexer {
     ATTNKIT_KERNEL(set_, pack_queries)(problem_, group);
   }
 
-  void rank(IndexGroup& group, Range entries, int worker) const {
+  void clear_lists(IndexGroup& group, int worker) const {
     for (int member = 0; member < group.size; ++member) {
       for (int i = 0; i < kOutputs; ++i) group.members[member].lists[i] = own_list(i, worker, member);
     }
+  }
+
+  void rank(IndexGroup& group, Range entries, int worker) const {
+    clear_lists(group, worker);
     const FloatMode mode(Subnormals::kFlushed);
     if (entries.size() > 0) ATTNKIT_KERNEL(set_, shortlist_keys)(problem_, group, entries);
   }
@@ -214,6 +200,33 @@ class Indexer {
         std::copy_n(list.blocks, list.count, saved.blocks);
       }
     }
+  }
+
+  void join(IndexGroup& group, int64_t number, int piece, bool last) const {
+    for (int member = 0; member < group.size; ++member) {
+      const int64_t at = piece_list(number, piece, member);
+      for (int i = 0; i < kOutputs; ++i) {
+        const Shortlist later = scratch_.finished[i].list(workspace_, at, piece_count(at, i));
+        ATTNKIT_KERNEL(set_, join_shortlists)(group.members[member].lists[i], later, last);
+      }
+    }
+  }
+
+  // Takes a piece's lists up the tree for as long as it is the last to arrive. Returns whether it reached the root.
+  bool climb(IndexGroup& group, int64_t number, int piece, int pieces, int worker) const {
+    for (int child_pieces = 1; child_pieces < pieces; child_pieces *= kChildren) {
+      const int first = piece - piece % (child_pieces * kChildren);
+      const int children = min_of(ceil_div(pieces - first, child_pieces), kChildren);
+      if (children == 1) continue;
+      save(group, number, piece);
+      std::atomic<int>& arrived = workspace_.get(scratch_.arrivals)[number * division_.pieces() + first + child_pieces];
+      if (arrived.fetch_add(1, std::memory_order_acq_rel) + 1 < children) return false;
+      clear_lists(group, worker);
+      for (int child = 0; child < children; ++child)
+        join(group, number, first + child * child_pieces, child + 1 == children);
+      piece = first;
+    }
+    return true;
   }
 
   const IndexProblem& problem_;
@@ -238,12 +251,8 @@ CallInfo run(const CpuCall& call, const IndexProblem& problem) {
   division.fit_to_lengths();
   const Indexer indexer(problem, set, division, scratch, workspace);
   std::atomic<int64_t> next = 0;
-  std::atomic<bool> any_cut = false;
-  run_workers(call, static_cast<int>(min_of<int64_t>(threads, indexer.items())), [&](int worker) {
-    if (indexer.rank_pieces(next, worker)) any_cut.store(true, std::memory_order_relaxed);
-  });
-  parallel_for(call, threads, any_cut ? indexer.joins() : 0,
-               [&](int64_t item, int worker) { indexer.join(item, worker); });
+  run_workers(call, static_cast<int>(min_of<int64_t>(threads, indexer.items())),
+              [&](int worker) { indexer.rank_pieces(next, worker); });
   return info;
 }
 

@@ -12,12 +12,14 @@ struct KeyTile {
   int32_t positions[kIndexTile + kSpareLanes];
   float terms[kIndexTile];  // if there is a mask
   int count = 0;
+  bool one_run = false;  // whether it is full of adjacent slots
 
-  // A key as the only slot of a cache.
-  RowPart alone(RowPart part, int key) const {
-    part.codes.data = const_cast<char*>(rows[key]);
-    part.scales.data = const_cast<char*>(scales[key]);
-    return part;
+  // For scales of four bytes.
+  ATTNKIT_INLINE void copy_scales(const RowPart& part, void* to) const {
+    constexpr int kBytes = 4;
+    if (one_run && part.scales.stride[1] == kBytes)
+      return static_cast<void>(memcpy(to, scales[0], sizeof(char[kIndexTile][kBytes])));
+    for (int key = 0; key < kIndexTile; ++key) memcpy(static_cast<char*>(to) + key * kBytes, scales[key], kBytes);
   }
 };
 
@@ -87,6 +89,7 @@ class KeyWalk {
     spread(part.scales, tile.scales + first);
     for (int i = 0; i < count; i += kLanes) store_as(tile.positions + first + i, keys.begin + i + lane_indices());
     tile.count = first + count;
+    tile.one_run = count == kIndexTile;
     return count;
   }
 
@@ -97,7 +100,7 @@ class KeyWalk {
   Range rest_;
 };
 
-// Spreads the prefetches of a tile over the turns of the products before it.
+// Spreads the prefetches of a tile over the work on the one before it, which comes in turns of like length.
 class Lookahead {
  public:
   Lookahead(const RowPart& part, int turns)
