@@ -35,6 +35,12 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a finite number, 0 or more, but got {text!r}")
 
 
+def _time_limit(text: str) -> float:
+    if not 0 < (limit := _seconds(text)) <= 10_000:
+        raise argparse.ArgumentTypeError(f"expected more than 0 and at most 10000, but got {text!r}")
+    return limit
+
+
 def _new_file(text: str) -> Path:
     """Tried now, and not after the run. A file that exists is left as it is."""
     try:
@@ -92,6 +98,21 @@ def _parser() -> argparse.ArgumentParser:
     verify = add("verify", help="check every kernel that this machine can run against the reference")
     verify.set_defaults(run=commands.verify)
     _add_choices(verify, device="every device", kernel_set="all")
+
+    diagnose = add("diagnose", help="verify, repeat and time all on one device, and write the report for a bug")
+    diagnose.set_defaults(run=commands.diagnose)
+    _add_choices(diagnose, device="a GPU if there is one", kernel_set="all")
+    diagnose.add_argument(
+        "--out", type=Path, default="attnkit-diagnosis", metavar="FOLDER", help="for the report (default: %(default)s)"
+    )
+    diagnose.add_argument("--minutes", type=_time_limit, default=9, help="for all of it (default: %(default)s)")
+    diagnose.add_argument(
+        "--patience",
+        type=_time_limit,
+        default=20,
+        metavar="SECONDS",
+        help="after which a case counts as hung, or four times that while it is timed (default: %(default)s)",
+    )
 
     tables = add("tables", help="print the Markdown tables of earlier runs")
     tables.set_defaults(run=commands.tables)

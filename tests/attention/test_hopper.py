@@ -10,9 +10,9 @@ from attention_cases import SINKS, gqa, mla, sparse
 from helpers import FP8, FP16
 
 import attnkit
-from attnkit import Format
-
-pytestmark = pytest.mark.emulated
+from attnkit import Format, _native
+from attnkit._bench import depth, runner
+from attnkit._bench.device import Device
 
 UNEVEN = [70, 0, 1, 200, 64, 129, 0, 0, 33, 65, 128, 5, 90, 17]
 
@@ -37,26 +37,77 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_wgmma_kernel(best_backend, name):
+@pytest.fixture
+def hopper(best_backend):
     if best_backend.kernel_set != "sm90":
         pytest.skip("needs the emulator, or a Hopper GPU and ATTNKIT_CUDA_KERNELS=sm90")
+    return Device(attnkit.devices()[1])
+
+
+@pytest.mark.parametrize("multiprocessors", [pytest.param(2, marks=pytest.mark.emulated), 0], ids=["few", "all"])
+@pytest.mark.parametrize("name", CASES)
+def test_wgmma_kernel(hopper, best_backend, name, multiprocessors):
     case = CASES[name]()
     assert attnkit.describe(case.operator, **case.on(best_backend)).kernel == f"sm90/wgmma_{name.split()[0]}"
-    case.check(best_backend)
+    with hopper.limited_to(multiprocessors):
+        case.check(best_backend)
 
 
+DEEP = {case.name.removeprefix("deep-"): case for case in depth.checks("cuda")}
+STREAMED = ["preprocess-float-3", "preprocess-int8-3"]  # their kernel has no ring
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", [name for name in DEEP if name not in STREAMED])
+def test_verify_goes_deep_on_a_whole_card(hopper, name, monkeypatch):
+    """The emulator counts. It leaves out the run on all multiprocessors, which is the shallow one."""
+    if hopper.info.name != "emulator":
+        pytest.skip("only the emulator has counters; `attnkit verify` runs these cases on a card")
+    run_and_check, runs = runner._run_and_check, []
+
+    def all_but_the_first(*arguments):
+        runs.append(runs and run_and_check(*arguments))
+
+    monkeypatch.setattr(runner, "_run_and_check", all_but_the_first)
+    _native.emulator_take_counters()
+    with hopper.limited_to(0):
+        (result,) = runner.verify(hopper, DEEP[name], ["sm90"], threads=0)
+    counted = _native.emulator_take_counters()
+    assert result.failure is None and result.error > 0
+    if name.startswith("preprocess"):
+        assert counted.barrier_rounds >= 3
+        assert 128 in counted.tile_rows  # k_up's, which only the fused absorption loads
+    elif name.endswith(("llama-decode", "decode-16")):
+        assert counted.copy_groups >= 12
+    else:
+        assert "wgmma" in result.kernels[0]
+        assert counted.barrier_rounds >= 3  # so every barrier's parity has come back
+    assert counted.rescales > 0 or name.startswith("preprocess")
+
+
+@pytest.mark.emulated
+def test_a_whole_card_alone_leaves_the_rings_unused(hopper):
+    if hopper.info.name != "emulator":
+        pytest.skip("only the emulator has counters")
+    assert _native.bench.gpu_facts(0)["multiprocessors"] == 132
+    case = DEEP["v4"]
+    (call,) = case.build(hopper, **case.shape | {"tokens": 2}).calls
+    _native.emulator_take_counters()
+    with hopper.limited_to(0):
+        call.operator(*call.args, **call.kwargs)
+    counted = _native.emulator_take_counters()
+    assert (counted.barrier_rounds, counted.rescales) == (0, 0)
+
+
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("variable", "default"), [("", "sm80"), ("sm90", "sm90"), ("sm80_99k", "sm80_99k"), ("x", None)]
 )
-def test_the_hopper_kernels_run_only_on_request(best_backend, variable, default):
-    if best_backend.kernel_set != "sm90":
-        pytest.skip("needs the emulator, or a Hopper GPU and ATTNKIT_CUDA_KERNELS=sm90")
+def test_the_hopper_kernels_run_only_on_request(hopper, variable, default):
     program = """
-import attnkit, numpy
+import attnkit
 from attnkit._device_array import DeviceArray
-emulated = attnkit.devices()[1].name == "emulator"
-x = numpy.ones((1, 4), "float16") if emulated else DeviceArray.empty((1, 4), "float16", 0)
+x = DeviceArray.empty((1, 4), "float16", 0)
 print(attnkit.devices()[1].kernel_sets[0], attnkit.describe(attnkit.hadamard, x).kernel.partition("/")[0])
 """
     environment = os.environ | {"ATTNKIT_CUDA_KERNELS": variable}

@@ -23,9 +23,10 @@ def _types(device_type: str) -> list[str]:
     return ["bfloat16", "float16", *["float32"] * (device_type == "cpu")]
 
 
-def _workload(
+def checked_call(
     device: Device, operator: Callable[..., Any], q: Array, value_width: int, *args: Any, **options: Any
 ) -> Workload:
+    """An attention call whose every result is held to the reference's bound."""
     dtype = "bfloat16" if q.dtype == np.int8 else q.dtype.name
     out, lse = device.empty((*q.shape[:-1], value_width), dtype), device.empty(q.shape[:-1], "float32")
     expected = functools.cache(lambda: expect(operator, q, *args, out=out, **options))
@@ -74,13 +75,13 @@ def _paged(
     if extra == "int8-queries":
         q, options["q_scale"] = device.normal(q.shape, "int8", 30), uniform(0.02, 0.04, heads)
     tables = device.put(table), device.put(lengths, "int32")
-    return _workload(device, paged_attention, q, widths[1], *caches, *tables, **options)
+    return checked_call(device, paged_attention, q, widths[1], *caches, *tables, **options)
 
 
 def _ragged(device: Device, width: int) -> Workload:
     q, k, v = (device.normal((sum(_PROMPT_TOKENS), heads, width)) for heads in (5, 1, 1))
     offsets = _offsets(device, _PROMPT_TOKENS)
-    return _workload(device, attention, q, width, k, v, cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
+    return checked_call(device, attention, q, width, k, v, cu_seqlens_q=offsets, cu_seqlens_kv=offsets)
 
 
 def _stream(device: Device, width: int, dtype: str, storage: str, **selection: Any) -> KeyStream:
@@ -91,7 +92,9 @@ def _stream(device: Device, width: int, dtype: str, storage: str, **selection: A
 
 def _mla(device: Device, width: int, heads: int, dtype: str = "bfloat16", storage: str = "plain") -> Workload:
     rows, q = _stream(device, width, dtype, storage), device.normal((len(_LENGTHS), 2, heads, width), dtype)
-    return _workload(device, mla_attention, q, 512, rows.cache, rows.page_table, rows.kv_lens, scale=0.05, causal=True)
+    return checked_call(
+        device, mla_attention, q, 512, rows.cache, rows.page_table, rows.kv_lens, scale=0.05, causal=True
+    )
 
 
 def _sparse(
@@ -110,7 +113,7 @@ def _sparse(
         for selection in selections[variant]
     ]
     q, sinks = device.normal((*tokens, heads, width), dtype), device.normal((heads,), "float32")
-    return _workload(device, sparse_mla_attention, q, 512, *streams, scale=0.05, sinks=sinks)
+    return checked_call(device, sparse_mla_attention, q, 512, *streams, scale=0.05, sinks=sinks)
 
 
 def dense(device_type: str) -> list[Case]:

@@ -43,6 +43,10 @@ def kernel_sets(found: Sequence[DeviceInfo], chosen: str) -> list[list[str]]:
     return [[name for name in names if name in info.kernel_sets] for info in found]
 
 
+def absent_peers(device_type: str) -> list[str]:
+    return [name for name, module in PEERS[device_type].items() if not importlib.util.find_spec(module)]
+
+
 def _begins(name: str, pattern: str) -> bool:
     return fnmatchcase(name.lower(), f"{pattern.lower()}*")
 

@@ -1,9 +1,8 @@
 """The subcommands of `attnkit`. Each returns its exit status."""
 
 import datetime
-import importlib.metadata
+import importlib
 import os
-import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,23 +10,14 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .._calls import devices
-from . import choices, runner, suite
+from . import choices, diagnosis, runner, suite
 from .case import Case
 from .device import Device
 from .machine import open_machine
-from .report import Report, draw_roofline, markdown, table
+from .report import Report, draw_roofline, markdown, table, versions
 from .suite import UsageError
 
-# For each case and kernel set, shared with its peers and probes.
-_SECONDS = {"cpu": 2.0, "cuda": 0.1}
 _QUICK_SHARE = 0.25
-
-
-def _versions() -> dict[str, str]:
-    """Ours, and those of the peers that were loaded."""
-    installed = next(iter(importlib.metadata.distributions(name="attnkit")), None)
-    peers = {name: sys.modules[name].__version__ for name in ("torch", "flash_mla") if sys.modules.get(name)}
-    return {"attnkit": installed.version if installed else "from source", **peers}
 
 
 def _with_progress(cases: list[Case]) -> Iterator[Case]:
@@ -48,7 +38,7 @@ def _check_roofline(picture: Path, figures: Path | None) -> None:
 
 def info(_: Namespace) -> int:
     rows = [[found.device, found.name, ", ".join(found.kernel_sets)] for found in devices()]
-    print(f"attnkit {_versions()['attnkit']}\n")
+    print(f"attnkit {versions()['attnkit']}\n")
     print(table(["Device", "Name", "Kernel sets, the default first"], rows))
     return 0
 
@@ -69,14 +59,16 @@ def bench(options: Namespace) -> int:
 
     machine = open_machine(device, options.threads)
     seconds = (
-        _SECONDS[device.type] * (_QUICK_SHARE if options.quick else 1) if options.seconds is None else options.seconds
+        runner.SECONDS[device.type] * (_QUICK_SHARE if options.quick else 1)
+        if options.seconds is None
+        else options.seconds
     )
     threads = machine.threads if device.type == "cpu" else 0
     report = Report(device.info.device, device.info.name, threads, datetime.date.today().isoformat(), {}, [])
     try:
         for case in _with_progress(cases):
             report.results += runner.measure(machine, case, kernel_sets, seconds * len(kernel_sets), wanted_peer)
-            report.versions = _versions()
+            report.versions = versions()
             if options.json:
                 report.save(options.json)
     finally:  # an interrupted run still shows what it has
@@ -86,6 +78,15 @@ def bench(options: Namespace) -> int:
     if options.roofline:
         draw_roofline(report, options.roofline)
     return int(any(result.failure for result in report.results))
+
+
+def diagnose(options: Namespace) -> int:
+    device = choices.device(options.device)
+    (kernel_sets,) = choices.kernel_sets([device], options.kernel_set)
+    steps = diagnosis.plan(device, kernel_sets, options.cases)
+    sound = diagnosis.Diagnosis(options.out, device, options.threads, options.patience).run(steps, 60 * options.minutes)
+    print(f"\nTo report a bug, attach {options.out / 'report.md'}")
+    return int(not sound)
 
 
 def _tables_of(path: Path) -> str:

@@ -1,7 +1,8 @@
 """Arrays on the CPU or a GPU, made in the same way on both."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,15 @@ class Device:
         self.rng = np.random.default_rng(0)
         if self.type == "cuda":
             _native.bench.use_gpu(self.index)
+
+    @contextmanager
+    def limited_to(self, multiprocessors: int) -> Iterator[None]:
+        """Makes the process's CUDA calls divide their work as for a GPU with so few."""
+        before = _native.bench.limit_multiprocessors(multiprocessors)
+        try:
+            yield
+        finally:
+            _native.bench.limit_multiprocessors(before)
 
     def empty(self, shape: Sequence[int], dtype: str = "bfloat16") -> Array:
         if self.type == "cuda":

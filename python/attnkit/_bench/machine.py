@@ -7,7 +7,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -36,8 +36,8 @@ class Machine(ABC):
         self.threads = threads
 
     @abstractmethod
-    def multiply(self, kernel_set: str, int8: bool) -> Probe:
-        """Multiplies at the peak rate that a kernel set may reach."""
+    def multiply(self, kernel_set: str, int8: bool) -> Probe | None:
+        """Multiplies at the peak rate that a kernel set may reach. A GPU needs cuBLAS for that."""
 
     @abstractmethod
     def record(self, run: Callable[[int | None], None]) -> Run:
@@ -126,7 +126,7 @@ class Gpu(Machine):
 
     def __init__(self, device: Device, threads: int) -> None:
         super().__init__(device, threads)
-        memory = device.normal((1 << 29,))
+        memory = device.normal((min(1 << 30, _native.bench.gpu_facts(device.index)["memory"] // 4) // 2,))
         start, size = memory.address, memory.nbytes
         self._memory = memory
         self._stopwatch = _native.bench.Stopwatch()
@@ -135,19 +135,23 @@ class Gpu(Machine):
         self._product = functools.cache(self._make_product)
 
     @functools.cached_property
-    def _cublas(self) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
+    def _cublas(self) -> tuple[ctypes.CDLL, ctypes.c_void_p] | None:
         """Loaded here, so that the library itself does not depend on it."""
         name = f"libcublas.so.{_native.bench.CUDA_MAJOR}"
-        try:
-            library = ctypes.CDLL(name)  # torch's, if torch is loaded
-        except OSError:
-            library = ctypes.CDLL(f"{_native.bench.CUDA_LIBRARIES}/{name}")
+        for path in (name, f"{_native.bench.CUDA_LIBRARIES}/{name}"):  # the first is torch's, if torch is loaded
+            with suppress(OSError):
+                library = ctypes.CDLL(path)
+                break
+        else:
+            return None
         handle = ctypes.c_void_p()
         if status := library.cublasCreate_v2(ctypes.byref(handle)):
             raise DeviceError(f"cublasCreate gave status {status}")
         return library, handle
 
-    def _make_product(self, int8: bool) -> Probe:
+    def _make_product(self, int8: bool) -> Probe | None:
+        if self._cublas is None or self._memory.nbytes < 4 * self._SIDE**2:
+            return None
         library, handle = self._cublas
         side = self._SIDE
         # cudaDataType of the factors and of the product, cublasComputeType_t, and the type of alpha and beta
@@ -167,7 +171,7 @@ class Gpu(Machine):
         run()
         return Probe(run, 2 * side**3)
 
-    def multiply(self, kernel_set: str, int8: bool) -> Probe:
+    def multiply(self, kernel_set: str, int8: bool) -> Probe | None:
         return self._product(int8)
 
     def record(self, run: Callable[[int | None], None]) -> Run:

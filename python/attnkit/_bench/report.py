@@ -1,7 +1,9 @@
 """A run's results as JSON, as Markdown tables that also read well in a terminal, and as a roofline picture."""
 
+import importlib.metadata
 import json
 import statistics
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +11,14 @@ from pathlib import Path
 from .runner import Result
 
 _CEILINGS = {"read": "{} GB/s read", "copy": "{} GB/s copied", "float": "{} GFLOP/s", "int8": "{} int8 GOP/s"}
+
+
+def versions() -> dict[str, str]:
+    """Ours, and those of the peers that were loaded."""
+    installed = next(iter(importlib.metadata.distributions(name="attnkit")), None)
+    loaded = {name: module for name in ("torch", "flash_mla") if (module := sys.modules.get(name))}
+    peers = {name: str(getattr(module, "__version__", "of unknown version")) for name, module in loaded.items()}
+    return {"attnkit": installed.version if installed else "from source", **peers}
 
 
 @dataclass
@@ -88,14 +98,16 @@ def _timing_table(results: Sequence[Result], unit: str, per_second: float) -> st
 
 
 def markdown(report: Report) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    parts = [f"### {report.title()}", f"{report.date}, {versions}."]
+    libraries = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    parts = [f"### {report.title()}", f"{report.date}, {libraries}."]
     for kernel_set, results in report.timed().items():
         ceilings = ", ".join(_CEILINGS[name].format(_figure(rate / 1e9)) for name, rate in _ceilings(results).items())
         unit = ("ms", 1e3) if report.device == "cpu" else ("us", 1e6)
         parts += [f"Kernel set `{kernel_set}`, under ceilings of {ceilings}.", _timing_table(results, *unit)]
     notes = [f"- FAILED: {r.case} on {r.kernel_set}: {r.failure}" for r in report.results if r.failure]
     notes += [f"- {r.case} has no {peer}: {why}" for r in report.results for peer, why in r.peer_failures.items()]
+    if any(r.operations and not r.ceilings.keys() & {"float", "int8"} for r in report.results):
+        notes.append("- Without cuBLAS there is no ceiling of arithmetic, so shares count only bytes.")
     if beaten := dict.fromkeys(r.case for r in report.results if r.seconds and r.floor > 1.1 * r.seconds):
         notes.append(f"- {', '.join(beaten)} beat the floor, so something else was probably using the machine.")
     return "\n\n".join([*parts, "\n".join(dict.fromkeys(notes))]).rstrip()

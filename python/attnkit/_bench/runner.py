@@ -5,16 +5,22 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from .._calls import describe, make_plan
-from .._types import Context
+from .._types import Array, Context, DeviceError
 from .case import Call, Case, Workload
-from .device import Device
+from .device import Device, to_host
 from .machine import Machine, Probe, Run
 
+SECONDS = {"cpu": 2.0, "cuda": 0.1}  # to time each case and kernel set, shared with its peers and probes
+FEW_MULTIPROCESSORS = 2
+
+_FEWEST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 2, 50, 0.3
 _PEER_SLACK = 4  # torch rounds its scores to bfloat16, which we may not
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
 # A peer's variant stops taking turns once it takes this long, and this many times as long as another.
@@ -47,6 +53,9 @@ class Result:
     peer_failures: dict[str, str] = field(default_factory=dict)
     baselines: dict[str, float] = field(default_factory=dict)
     stages: dict[str, float] = field(default_factory=dict)
+
+    def broke_device(self) -> bool:
+        return (self.failure or "").startswith(DeviceError.__name__)
 
 
 class WrongResultError(Exception):
@@ -91,19 +100,65 @@ def _check(device: Device, workload: Workload, run: Run) -> float:
     return _judge(workload.check(*workload.outputs))
 
 
-def verify(device: Device, case: Case, kernel_sets: Sequence[str], threads: int) -> list[Result]:
-    """Runs a case once on each kernel set. Whatever goes wrong ends up in the results."""
-    results = [Result(case.name, dict(case.shape), kernel_set) for kernel_set in kernel_sets]
+def _on_each_set(
+    device: Device, case: Case, kernel_sets: Sequence[str], trial: Callable[[Workload, Result], None]
+) -> Iterator[Result]:
+    """Whatever goes wrong ends up in the results."""
     workload = None
-    for result in results:
+    for kernel_set in kernel_sets:
+        result = Result(case.name, dict(case.shape), kernel_set)
         try:
             workload = workload or case.build(device, **case.shape)
-            calls = _BoundCalls(device, workload.calls, Context(kernel_set=result.kernel_set, threads=threads))
-            result.kernels = calls.kernels
-            result.error = _check(device, workload, calls)
+            trial(workload, result)
         except Exception as error:
             result.failure = explain(error)
-    return results
+        yield result
+
+
+def _run_and_check(device: Device, workload: Workload, result: Result, threads: int) -> Run:
+    calls = _BoundCalls(device, workload.calls, Context(kernel_set=result.kernel_set, threads=threads))
+    result.kernels = calls.kernels
+    result.error = max(result.error or 0, _check(device, workload, calls))
+    return calls
+
+
+def verify(device: Device, case: Case, kernel_sets: Sequence[str], threads: int) -> Iterator[Result]:
+    """Checks a case on each kernel set. A whole GPU gives each block one tile of it, so it also runs on a sliver."""
+
+    def trial(workload: Workload, result: Result) -> None:
+        _run_and_check(device, workload, result, threads)
+        if device.type == "cuda":
+            try:
+                with device.limited_to(FEW_MULTIPROCESSORS):
+                    _run_and_check(device, workload, result, threads)
+            except Exception as error:
+                result.failure = f"{explain(error)} (only on {FEW_MULTIPROCESSORS} multiprocessors)"
+
+    return _on_each_set(device, case, kernel_sets, trial)
+
+
+def repeat(device: Device, case: Case, kernel_sets: Sequence[str], threads: int) -> Iterator[Result]:
+    """Checks a case on each kernel set, and then that it gives the same bits each time, as a race would not."""
+
+    def bytes_of(output: Array) -> Any:
+        return to_host(output).reshape(-1).view(np.uint8)
+
+    def trial(workload: Workload, result: Result) -> None:
+        run = _run_and_check(device, workload, result, threads)
+        first, end = [bytes_of(output).copy() for output in workload.outputs], time.monotonic() + _REPEAT_SECONDS
+        while result.samples < (_MOST_REPEATS if time.monotonic() < end else _FEWEST_REPEATS):
+            result.samples += 1
+            for output in workload.outputs:
+                device.spoil(output)
+            run()
+            run()  # with no wait between them, so that launches which may overlap do
+            for index, (output, expected) in enumerate(zip(workload.outputs, first, strict=True)):
+                if (changed := bytes_of(output) != expected).any():
+                    place = tuple(map(int, np.unravel_index(changed.argmax() // output.dtype.itemsize, output.shape)))
+                    problem = f"changed {changed.sum()} bytes of output {index}, the first at {place}"
+                    raise WrongResultError(f"repeat {result.samples} {problem}")
+
+    return _on_each_set(device, case, kernel_sets, trial)
 
 
 class _Race:
@@ -152,10 +207,9 @@ def _build(machine: Machine, case: Case) -> list[Workload]:
 
 def _ceilings(machine: Machine, workload: Workload, kernel_set: str) -> dict[str, Probe]:
     probes = {"copy": machine.copy} if workload.copies else {"read": machine.read}
-    if workload.flops:
-        probes["float"] = machine.multiply(kernel_set, int8=False)
-    if workload.int8_ops:
-        probes["int8"] = machine.multiply(kernel_set, int8=True)
+    for name, operations in (("float", workload.flops), ("int8", workload.int8_ops)):
+        if operations and (probe := machine.multiply(kernel_set, int8=name == "int8")):
+            probes[name] = probe
     return probes
 
 
@@ -211,7 +265,7 @@ def _read_race(race: _Race, machine: Machine, case: Case, workload: Workload, re
     rates = {
         name: probe.amount / race.median(probe) for name, probe in _ceilings(machine, workload, kernel_set).items()
     }
-    arithmetic = workload.flops / rates.get("float", 1) + workload.int8_ops / rates.get("int8", 1)
+    arithmetic = workload.flops / rates.get("float", np.inf) + workload.int8_ops / rates.get("int8", np.inf)
     result.ceilings, result.floor = (
         rates,
         max(workload.bytes / rates["copy" if workload.copies else "read"], arithmetic),

@@ -7,7 +7,18 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._types import Layout
-from . import attention, block_lists, caches, cliffs, index, preprocess, selection, sparse_attention, sparse_inputs
+from . import (
+    attention,
+    block_lists,
+    caches,
+    cliffs,
+    depth,
+    index,
+    preprocess,
+    selection,
+    sparse_attention,
+    sparse_inputs,
+)
 from .case import Case
 from .pages import STORAGE
 
@@ -20,6 +31,7 @@ FAMILIES: tuple[Any, ...] = (
     index,
     sparse_inputs,
     preprocess,
+    depth,
     cliffs,
 )
 
