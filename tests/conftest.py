@@ -1,5 +1,6 @@
 """One suite for every back end: `--device` picks the device, and `backend` runs a test on each of its kernel sets."""
 
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import attnkit
 
 pytest.register_assert_rewrite("helpers")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # whichever library may come to import ONNX Runtime
 
 
 @dataclass(frozen=True)

@@ -83,8 +83,9 @@ def test_bench_times_baselines_and_stages(bench):
 )
 def test_torch_peers_compute_what_we_do(build, shape):
     workload = build(Device(attnkit.devices()[0]), **shape)
-    assert len(workload.peers) == 3
-    for name, prepare in workload.peers.items():
+    peers = {name: prepare for name, prepare in workload.peers.items() if name.startswith("torch/")}
+    assert len(peers) == 3
+    for name, prepare in peers.items():
         assert workload.check(prepare()()) <= 2, name
 
 
@@ -226,10 +227,17 @@ def test_a_refusal_keeps_an_earlier_report(refusal, tmp_path):
     assert "trch" in refusal("bench --json run.json --roofline new.svg --peers trch")
 
 
-@pytest.mark.parametrize("module, option", [("matplotlib.figure", "--roofline x.png"), ("torch", "--peers torch")])
+@pytest.mark.parametrize(
+    "module, option",
+    [
+        ("matplotlib.figure", "--roofline x.png"),
+        ("torch", "--peers torch"),
+        ("onnx", "--device cpu --peers onnxruntime"),
+    ],
+)
 def test_an_option_that_needs_a_missing_package_is_refused(module, option, refusal, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    assert module.partition(".")[0] in refusal(f"bench {option}")
+    assert f" {module.partition('.')[0]}" in refusal(f"bench {option}")
 
 
 RESULT = {"case": "a", "shape": {}, "kernel_set": "portable", "seconds": 1.0}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._attention import attention, mla_attention, paged_attention
 from .._types import Array, Cache
-from . import attention_checks, attention_peers
+from . import attention_checks, attention_peers, onnxruntime_peer
 from .case import Call, Case, Peer, Workload, row_error
 from .device import Device, to_host, to_torch
 from .pages import Pages, attend, page_table, sample_tokens, slots_of, tolerance
@@ -125,7 +125,10 @@ def gqa(
         dense = [Cache(part.cache.data.reshape(rows), scale=part.cache.scale) for part in (k, v)]
         call = Call(attention, q, *dense, causal=True, out=out)
     batch = _Batch(device, q, out, k, v, kv_heads, table, lengths)
-    return batch.workload(call, batch.torch_peers())
+    peers = batch.torch_peers()
+    if peers and device.type == "cpu" and value_width == width:
+        peers |= onnxruntime_peer.dense(device, batch.contiguous, tokens)
+    return batch.workload(call, peers)
 
 
 def mla(

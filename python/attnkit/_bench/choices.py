@@ -12,10 +12,10 @@ from .device import Device
 from .runner import explain
 from .suite import UsageError, format_shape
 
-# The libraries that the cases' peers are named after, and the module that each needs.
+# The libraries that the cases' peers are named after, and the modules that each needs.
 PEERS = {
-    "cpu": {"torch": "torch"},
-    "cuda": {"torch": "torch", "torch.compile": "torch", "cuDNN": "torch", "FlashMLA": "flash_mla"},
+    "cpu": {"torch": ["torch"], "onnxruntime": ["onnxruntime", "onnx", "torch"]},
+    "cuda": {"torch": ["torch"], "torch.compile": ["torch"], "cuDNN": ["torch"], "FlashMLA": ["flash_mla", "torch"]},
 }
 
 
@@ -43,8 +43,12 @@ def kernel_sets(found: Sequence[DeviceInfo], chosen: str) -> list[list[str]]:
     return [[name for name in names if name in info.kernel_sets] for info in found]
 
 
+def _absent(modules: Sequence[str]) -> list[str]:
+    return [module for module in modules if not importlib.util.find_spec(module)]
+
+
 def absent_peers(device_type: str) -> list[str]:
-    return [name for name, module in PEERS[device_type].items() if not importlib.util.find_spec(module)]
+    return [name for name, modules in PEERS[device_type].items() if _absent(modules)]
 
 
 def _begins(name: str, pattern: str) -> bool:
@@ -58,11 +62,11 @@ def peers(device: Device, cases: Sequence[Case], chosen: str) -> Callable[[str],
     patterns, libraries = chosen.split(","), PEERS[device.type]
     for pattern in patterns if chosen != "*" else ():
         library, _, variant = pattern.partition("/")
-        modules = [module for name, module in libraries.items() if library and _begins(name, library)]
-        if not modules:
+        absent = [_absent(modules) for name, modules in libraries.items() if library and _begins(name, library)]
+        if not absent:
             raise UsageError(f"--peers has {pattern!r}, expected 'none' alone, or some of {', '.join(libraries)}")
-        if not any(map(importlib.util.find_spec, modules)):
-            raise UsageError(f"--peers has {pattern!r}, but {modules[0]} is not installed")
+        if all(absent):
+            raise UsageError(f"--peers has {pattern!r}, but {absent[0][0]} is not installed")
         # Only a case's workload knows its variants.
         variants = (name for case in cases if not case.baseline for name in _built(device, case).peers)
         if variant and not any(_begins(name, pattern) for name in variants):

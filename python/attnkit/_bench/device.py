@@ -34,6 +34,7 @@ class Device:
         self.type, _, index = info.device.partition(":")
         self.index = int(index or 0)
         self.rng = np.random.default_rng(0)
+        self.threads = 1  # for peers that must know as they prepare; a `Machine` sets it
         if self.type == "cuda":
             _native.bench.use_gpu(self.index)
 

@@ -33,7 +33,7 @@ class Machine(ABC):
 
     def __init__(self, device: Device, threads: int) -> None:
         self.device = device
-        self.threads = threads
+        self.threads = device.threads = threads
 
     @abstractmethod
     def multiply(self, kernel_set: str, int8: bool) -> Probe | None:

@@ -16,7 +16,7 @@ _CEILINGS = {"read": "{} GB/s read", "copy": "{} GB/s copied", "float": "{} GFLO
 def versions() -> dict[str, str]:
     """Ours, and those of the peers that were loaded."""
     installed = next(iter(importlib.metadata.distributions(name="attnkit")), None)
-    loaded = {name: module for name in ("torch", "flash_mla") if (module := sys.modules.get(name))}
+    loaded = {name: module for name in ("torch", "flash_mla", "onnxruntime") if (module := sys.modules.get(name))}
     peers = {name: str(getattr(module, "__version__", "of unknown version")) for name, module in loaded.items()}
     return {"attnkit": installed.version if installed else "from source", **peers}
 
