@@ -91,7 +91,7 @@ if(hopper_sources AND "90a-real" IN_LIST CMAKE_CUDA_ARCHITECTURES)
     set_property(TARGET attnkit_hopper PROPERTY CUDA_COMPILER_LAUNCHER
       sh ${CMAKE_CURRENT_LIST_DIR}/strict_ptxas.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
   endif()
-  option(ATTNKIT_BOUNDED_WAITS "Trap if a Hopper kernel waits at a barrier for seconds, so that it cannot hang" OFF)
+  option(ATTNKIT_BOUNDED_WAITS "Fault if a Hopper kernel waits at a barrier for seconds, so that it cannot hang" OFF)
   if(ATTNKIT_BOUNDED_WAITS)
     target_compile_definitions(attnkit_hopper PRIVATE ATTNKIT_BOUNDED_WAITS)
     set_property(SOURCE python/binding/bench/gpu_runtime.cpp APPEND PROPERTY COMPILE_DEFINITIONS ATTNKIT_BOUNDED_WAITS)

@@ -64,7 +64,8 @@ def _facts(device: DeviceInfo) -> Iterator[tuple[str, str]]:
         driver, runtime = (f"{gpu[name] // 1000}.{gpu[name] % 1000 // 10}" for name in ("driver", "runtime"))
         yield "GPU", f"sm_{gpu['capability']}, {gpu['multiprocessors']} multiprocessors, {gpu['memory'] >> 20} MiB"
         yield "CUDA", f"driver {driver}, runtime {runtime}"
-        yield "Barrier waits", "bounded, which may slow sm90" if gpu["bounded_waits"] else "unbounded"
+        bounded = "bounded: on sm90 a hang shows as an illegal memory access, after seconds"
+        yield "Barrier waits", bounded if gpu["bounded_waits"] else "unbounded"
     yield "Kernel sets", ", ".join(device.kernel_sets)
     yield "Variables", " ".join(f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(_VARIABLES)) or "none"
     yield "Peers not installed", ", ".join(choices.absent_peers(kind)) or "none"

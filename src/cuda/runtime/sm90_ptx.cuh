@@ -31,13 +31,15 @@ class Barrier {
   // Waits until the barrier has completed round `round`, counted from 0. Round -1 is complete from the start.
   __device__ __forceinline__ void wait(int round) {
 #ifdef ATTNKIT_BOUNDED_WAITS
-    // Traps once the upper half of the timer has ticked twice, after 4 to 9 seconds. Only a wait that fails reads it.
+    // Faults once the upper half of the timer has ticked twice, after 4 to 9 seconds. Only a wait that fails reads it.
+    // The fault is a store to address 0: with a `trap`, ptxas spills and serialises the products.
     asm volatile(
         "{.reg .pred done, late; .reg .b32 low, first, ticks; .reg .b64 time;"
         "mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @done bra end;"
         "mov.u64 time, %%globaltimer; mov.b64 {low, first}, time;"
         "again: mov.u64 time, %%globaltimer; mov.b64 {low, ticks}, time;"
-        "sub.s32 ticks, ticks, first; setp.ge.s32 late, ticks, 2; @late trap;"
+        "sub.s32 ticks, ticks, first; setp.ge.s32 late, ticks, 2;"
+        "mov.u64 time, 0; @late st.volatile.global.u32 [time], ticks;"
         "mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; end:}" ::"r"(shared_address(this)),
         "r"(round & 1)
         : "memory");
