@@ -38,6 +38,7 @@ FAMILIES: tuple[Any, ...] = (
 _WORDS = {
     "dtype": ("bfloat16", "float16", "float32"),
     "storage": STORAGE,
+    "window_storage": ("", *STORAGE),
     "layout": tuple(layout.name.lower() for layout in Layout),
     "weights": ("float", "int8", "fp8"),
 }
