@@ -190,9 +190,7 @@ void check_pages(const Argument& given, const Stream& stream, const KeySpan& spa
     const auto [position, visible, entries] = stream.select(span, queries, i);
     if (visible.size() == 0) continue;
     bool all_exist = true;
-    const auto check = [&, position = position](int column, Range keys) {
-      const int64_t page = stream.table.integer(span.request, span.kv_head, column);
-      if (Range{0, stream.keys.pages}.contains(page)) return;
+    const auto check_missing = [&, position = position](int column, int64_t page, Range keys) {
       all_exist = false;
       const Mask& mask = stream.mask;
       const auto in_page = [&](int64_t key) { return static_cast<int>(clamp_to<int64_t>(key, keys.begin, keys.end)); };
@@ -200,6 +198,10 @@ void check_pages(const Argument& given, const Stream& stream, const KeySpan& spa
       if (mask && hides_from_all_heads(mask, mask.row(span.request, queries.first + i, position), keys)) return;
       given.fail("names page ", page, " in column ", column, " for request ", span.request, ", but the cache has ",
                  stream.keys.pages, " pages");
+    };
+    const auto check = [&](int column, Range keys) {
+      const int64_t page = stream.table.integer(span.request, span.kv_head, column);
+      if (!Range{0, stream.keys.pages}.contains(page)) check_missing(column, page, keys);
     };
     if (stream.indices) {
       for (int place = 0, places = entries.end / stream.block_size; place < places; ++place) {
