@@ -86,12 +86,12 @@ template <>
 void Kernels::project_down(const MlaPreprocessProblem& problem, const Pass& pass, TokenBlock block, int panel,
                            const Worker& worker) {
   const int kv_rows = problem.kv_down.weight.rows;
-  const int kv_panels = ceil_div(kv_rows, kPanelRows);
+  const int kv_panels = ceil_div(kv_rows, pass.panel_rows);
   const bool query = panel >= kv_panels;
   const Linear& linear = query ? problem.q_down : problem.kv_down;
-  const int row = (query ? panel - kv_panels : panel) * kPanelRows;
+  const int row = (query ? panel - kv_panels : panel) * pass.panel_rows;
   const View& out = pass.latents;
-  project(linear, 0, row, min_of(row + kPanelRows, linear.weight.rows), pass.input.from(block.first), block.count,
+  project(linear, 0, row, min_of(row + pass.panel_rows, linear.weight.rows), pass.input.from(block.first), block.count,
           {out.at(block.first, row + (query ? kv_rows : 0)), out.stride[0], out.stride[1], out.dtype}, *worker.product);
 }
 

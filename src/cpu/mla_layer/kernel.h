@@ -46,7 +46,8 @@ struct Pass {
   TokenRows input;  // the hidden states, or mla_expand's latents
   View latents;     // [token, kv_down's rows and then q_down's]
   TokenRows q_input;
-  float* angles = nullptr;  // [token][cosine or sine][channel]
+  float* angles = nullptr;      // [token][cosine or sine][channel]
+  int panel_rows = kPanelRows;  // of project_down
 };
 
 struct Worker {

@@ -48,7 +48,7 @@ class Team {
   // Calls body(block, part, worker) for each of `parts` and each block of the tokens, which are of nearly equal size.
   template <class Body>
   void for_blocks(const Workspace& memory, int tokens, int parts, const Body& body) const {
-    const int64_t blocks = ceil_div(tokens, kBlockTokens);
+    const int64_t blocks = count_blocks(tokens, parts);
     parallel_for(call_, threads_, blocks * parts, [&](int64_t item, int index) {
       const auto edge = [&](int64_t block) { return static_cast<int>(block * tokens / blocks); };
       const int first = edge(item % blocks);
@@ -56,7 +56,32 @@ class Team {
     });
   }
 
+  // With many threads, a few tokens' panels are made narrower until there are some for each.
+  int panel_rows(int tokens, int rows) const {
+    constexpr int kStreamedTokens = 3;  // a product with more takes as long for a tile as for a panel
+    constexpr int kManyThreads = 8;
+    int panel = kPanelRows;
+    while (tokens <= kStreamedTokens && threads_ >= kManyThreads && panel > kTileRows && rows < 4 * threads_ * panel)
+      panel /= 2;
+    return panel;
+  }
+
  private:
+  // More blocks than the scratch memory needs read the weights again, so they must shorten the busiest thread's work.
+  int64_t count_blocks(int tokens, int parts) const {
+    constexpr int kLeastTokens = 8;
+    constexpr int kTokensWorthOfReading = 6;
+    const auto longest = [&](int64_t blocks) {
+      return ceil_div<int64_t>(blocks * parts, threads_) * (ceil_div<int64_t>(tokens, blocks) + kTokensWorthOfReading);
+    };
+    const int least = ceil_div(tokens, kBlockTokens);
+    int best = least;
+    for (int blocks = least + 1; blocks <= min_of(tokens / kLeastTokens, least + threads_); ++blocks) {
+      if (longest(blocks) < longest(best)) best = blocks;
+    }
+    return best;
+  }
+
   Worker worker(const Workspace& memory, int index) const {
     return {memory.get(product_, index), memory.get(row_, index), memory.get(spare_row_, index),
             reinterpret_cast<char*>(memory.get(queries_, index)), TokenRows{memory.get(operands_, index), pitch_}};
@@ -119,7 +144,9 @@ CallInfo run(const CpuCall& call, const MlaPreprocessProblem& problem) {
             .latents = {reinterpret_cast<char*>(memory.get(latents)), {latent_width * size, size}, problem.type()},
             .angles = memory.get(angles)};
   pass.q_input = problem.q_down ? TokenRows{memory.get(q_input), q_pitch} : pass.input;
-  const int panels = ceil_div(problem.kv_down.weight.rows, kPanelRows) + ceil_div(problem.q_rank(), kPanelRows);
+  pass.panel_rows = team.panel_rows(problem.tokens, latent_width);
+  const int panels =
+      ceil_div(problem.kv_down.weight.rows, pass.panel_rows) + ceil_div(problem.q_rank(), pass.panel_rows);
   with_set(set, [&]<KernelSet kSet>() {
     using Kernels = MlaLayerKernels<kSet>;
     for_passes(problem.tokens, [&](int first, int tokens) {
