@@ -16,6 +16,53 @@ ATTNKIT_INLINE Floats mix_lanes(Floats x, int width) {
   return x;
 }
 
+// The butterflies between whole vectors.
+template <int kVectors>
+ATTNKIT_INLINE void mix_registers(Floats (&x)[kVectors]) {
+  ATTNKIT_UNROLL
+  for (int level = 0; 1 << level < kVectors; ++level) {
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const int partner = i ^ 1 << level;
+      if (partner < i) continue;
+      const Floats difference = x[i] - x[partner];
+      x[i] += x[partner];
+      x[partner] = difference;
+    }
+  }
+}
+
+// Scaling first keeps the sums from overflowing where the result does not.
+ATTNKIT_INLINE float hadamard_scale(int width) { return 1 / sqrtf(static_cast<float>(width)); }
+
+// A row that the registers hold goes from the input to the output, with the bits of hadamard_in_place.
+template <DType kType, int kVectors>
+void hadamard_in_registers(const char* from, char* to) {
+  constexpr int64_t kBytes = kLanes * kSizeOf<kType>;
+  Floats x[kVectors];
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kVectors; ++i)
+    x[i] = mix_lanes(load<kType>(from + i * kBytes) * hadamard_scale(kVectors * kLanes), kLanes);
+  mix_registers(x);
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kVectors; ++i) store<kType>(to + i * kBytes, x[i]);
+}
+
+// Null unless the rows are such.
+auto find_hadamard_in_registers(const RowMap& rows) {
+  const DType type = rows.x.dtype;
+  const bool alike = rows.out.dtype == type && rows.x.stride[3] == size_of(type) && rows.out.stride[3] == size_of(type);
+  void (*found)(const char*, char*) = nullptr;
+  with_type(type, [&]<DType kType>() {
+    if constexpr (kSizeOf < kType >> 1) {
+      if (alike && rows.width == 4 * kLanes) found = hadamard_in_registers<kType, 4>;
+      if (alike && rows.width == 8 * kLanes) found = hadamard_in_registers<kType, 8>;
+      if (alike && rows.width == 16 * kLanes) found = hadamard_in_registers<kType, 16>;
+    }
+  });
+  return found;
+}
+
 // The butterflies between vectors that lie `distance` apart, as many of them at once as the row and the registers hold.
 // Each vector first goes through prepare(). Returns the next distance.
 template <int kVectors = 8, class Prepare>
@@ -28,17 +75,7 @@ ATTNKIT_INLINE int mix_vectors(float* row, int width, int distance, Prepare prep
     Floats x[kVectors];
     ATTNKIT_UNROLL
     for (int i = 0; i < kVectors; ++i) x[i] = prepare(load(row + c + i * distance));
-    ATTNKIT_UNROLL
-    for (int level = 0; 1 << level < kVectors; ++level) {
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kVectors; ++i) {
-        const int partner = i ^ 1 << level;
-        if (partner < i) continue;
-        const Floats difference = x[i] - x[partner];
-        x[i] += x[partner];
-        x[partner] = difference;
-      }
-    }
+    mix_registers(x);
     ATTNKIT_UNROLL
     for (int i = 0; i < kVectors; ++i) store(row + c + i * distance, x[i]);
   }
@@ -65,6 +102,29 @@ void copy_channels(const RowMap& rows, RowIndex at, Range channels, float* scrat
   store_channels(rows.out, at, channels, scratch);
 }
 
+// Asks for some channels of the row that comes a few KiB later, if rows go on as they do within a token. A core's own
+// prefetcher stops at each page, and a store waits for its line as a load does.
+class RowsAhead {
+ public:
+  RowsAhead(const RowMap& rows, const View& view, Range channels)
+      : view_(view), bytes_(view.stride[3] == size_of(view.dtype) ? channels.size() * view.stride[3] : 0) {
+    const int64_t lead = bytes_ > 0 ? ceil_div(kLeadBytes, bytes_) : 0;
+    offset_ = lead * view.stride[rows.heads > 1 ? 2 : 1] + channels.begin * view.stride[3];
+  }
+
+  ATTNKIT_INLINE void fetch(RowIndex at) const {
+    const char* row = view_.at(at.batch, at.token, at.head) + offset_;
+    for (int64_t byte = 0; byte < bytes_; byte += kLineBytes) prefetch<Level::kFirst>(row + byte);
+  }
+
+ private:
+  static constexpr int64_t kLeadBytes = 2 << 10;
+  static constexpr int64_t kLineBytes = 64;
+  const View view_;
+  const int64_t bytes_;
+  int64_t offset_;
+};
+
 void rope(const RopeProblem& problem, Range range, float* scratch) {
   const RowMap& rows = problem.rows;
   const int pitch = padded_width(rows.width);
@@ -74,12 +134,16 @@ void rope(const RopeProblem& problem, Range range, float* scratch) {
   float* const sin = cos + pitch;
   const Range rotary{problem.first, problem.first + 2 * problem.pairs};
   const Range rest = rotary.begin == 0 ? Range{rotary.end, rows.width} : Range{0, rotary.begin};
+  const RowsAhead inputs(rows, rows.x, rows.in_place() ? rotary : Range{0, rows.width});
+  const RowsAhead outputs(rows, rows.out, {0, rows.in_place() ? 0 : rows.width});
   for (int row = range.begin; row < range.end;) {
     RowIndex at = rows.index(row);
     const RowIndex angles{at.batch, at.token, problem.table_row(at)};
     load_channels(problem.cos, angles, {0, problem.pairs}, cos);
     load_channels(problem.sin, angles, {0, problem.pairs}, sin);
     for (; at.head < rows.heads && row < range.end; ++at.head, ++row) {
+      inputs.fetch(at);
+      outputs.fetch(at);
       if (!rows.in_place()) copy_channels(rows, at, rest, given);
       load_channels(rows.x, at, rotary, given);
       turn_pairs(problem.pairing, problem.pairs, cos, sin, problem.sin_sign, given, turned);
@@ -89,11 +153,21 @@ void rope(const RopeProblem& problem, Range range, float* scratch) {
 }
 
 void hadamard(const RowMap& rows, Range range, float* scratch) {
-  for (int row = range.begin; row < range.end; ++row) {
-    const RowIndex at = rows.index(row);
-    load_channels(rows.x, at, {0, rows.width}, scratch);
-    hadamard_in_place(scratch, rows.width);
-    store_channels(rows.out, at, {0, rows.width}, scratch);
+  const auto in_registers = find_hadamard_in_registers(rows);
+  const RowsAhead inputs(rows, rows.x, {0, rows.width});
+  const RowsAhead outputs(rows, rows.out, {0, rows.in_place() ? 0 : rows.width});
+  for (int row = range.begin; row < range.end;) {
+    for (RowIndex at = rows.index(row); at.head < rows.heads && row < range.end; ++at.head, ++row) {
+      inputs.fetch(at);
+      outputs.fetch(at);
+      if (in_registers) {
+        in_registers(rows.x.at(at.batch, at.token, at.head), rows.out.at(at.batch, at.token, at.head));
+        continue;
+      }
+      load_channels(rows.x, at, {0, rows.width}, scratch);
+      hadamard_in_place(scratch, rows.width);
+      store_channels(rows.out, at, {0, rows.width}, scratch);
+    }
   }
 }
 
@@ -123,8 +197,7 @@ void turn_pairs(Pairing pairing, int pairs, const float* cos, const float* sin, 
 }
 
 void hadamard_in_place(float* row, int width) {
-  // Scaling first keeps the sums from overflowing where the result does not.
-  const float scale = 1 / sqrtf(static_cast<float>(width));
+  const float scale = hadamard_scale(width);
   if (width < kLanes) return store(row, mix_lanes(load(row) * scale, width));
   int distance = mix_vectors(row, width, kLanes, [=](Floats x) { return mix_lanes(x * scale, kLanes); });
   while (distance < width) distance = mix_vectors(row, width, distance, [](Floats x) { return x; });
