@@ -38,7 +38,7 @@ class FloatScorer {
     product_.lookahead().aim(next);
     for (int first = 0; first < tile.count; first += Product::kKeys) {
       for (int key = first; key < first + Product::kKeys; key += kLanes) {
-        float* to = product_.panel() + key - first;
+        float* to = product_.column(key - first);
         if (plain) {
           with_type(part_.codes.dtype, [&]<DType kType>() { transpose_keys<kType>(tile.rows + key, to); });
         } else {
@@ -102,9 +102,10 @@ class FloatScorer {
     }
     for (; c < channels; c += kLanes * kStepChannels) {
       if (c % (2 * kLanes) == 0) product_.staging_turn();
-      float* const steps = to + c / kStepChannels * Product::kKeys;
+      float* const steps = to + c / kStepChannels * Product::kStepPitch;
       transpose_square([&](int i) ATTNKIT_INLINE_LAMBDA { return load_steps<kType>(rows[i] + c * kSizeOf<kType>); },
-                       [&](int i, Floats words) ATTNKIT_INLINE_LAMBDA { store(steps + i * Product::kKeys, words); });
+                       [&](int i, Floats words)
+                           ATTNKIT_INLINE_LAMBDA { store(steps + i * Product::kStepPitch, words); });
     }
   }
 

@@ -15,11 +15,11 @@ constexpr int kTileVectors = kIndexTile / kLanes;
 template <class Visitor>
 void with_scorer(const IndexProblem& problem, Visitor visit) {
   if (problem.has_mxfp4_keys()) return visit.template operator()<Mxfp4Scorer>();
-  if constexpr (kHasPairDot) {
+  if constexpr (kHasPairDot || kHasMatrixEngine) {
     const RowPart& keys = problem.keys.keys.main;
     const auto fits = [](DType type) { return type == DType::kBFloat16 || size_of(type) == 1; };
     if (fits(problem.q.dtype) && fits(keys.codes.dtype) && !keys.scales_among_codes()) {
-      return visit.template operator()<FloatScorer<kBestOperands>>();
+      return visit.template operator()<FloatScorer<Operands::kPairs>>();
     }
   }
   visit.template operator()<FloatScorer<Operands::kFloats>>();
@@ -79,6 +79,7 @@ void offer_tile(const IndexProblem& problem, const KeyTile& tile, const float* s
 
 template <class Scorer>
 void shortlist(const IndexProblem& problem, IndexGroup& group, Range entries) {
+  [[maybe_unused]] const MatrixEngine::Scope scope;
   Scorer scorer(problem, group);
   KeyWalk walk(problem.keys, group, entries);
   KeyTile tiles[2];

@@ -11,6 +11,8 @@ constexpr int kIndexTile = 64;
 constexpr int kMostGroupQueries = 16;
 // An array that is read or written in whole vectors has this much room beyond its end.
 constexpr int kSpareLanes = 16;
+// A matrix engine may read this many heads beyond a group's last.
+constexpr int kSpareHeads = 15;
 // MXFP4 rows have this many groups of channels, each with a scale.
 constexpr int kMxfp4Groups = 4;
 

@@ -65,7 +65,7 @@ class Mxfp4Scorer {
       const bool folded = kHasByteDot && group_.folded && !any(signs < 0);
       for (int v = 0; v < kVectors; ++v) {
         const char* const* rows = tile.rows + first + v * kLanes;
-        float* to = product_.panel() + v * kLanes;
+        float* to = folded ? product_.column(v * kLanes) : product_.panel() + v * kLanes;
         product_.staging_turn();
         folded ? transpose_keys<true>(rows, scales[v], to) : transpose_keys<false>(rows, scales[v], to);
       }
@@ -155,14 +155,16 @@ class Mxfp4Scorer {
   // Makes kLanes keys columns of the panel.
   template <bool kFolded>
   static void transpose_keys(const char* const* rows, const Scales& scales, float* to) {
+    constexpr int kPitch = kFolded ? Product::kStepPitch : Product::kKeys;
+    constexpr uint8_t kBias = kFolded && Product::kOnMatrix ? 0 : kByteDotBias;
     ATTNKIT_UNROLL
     for (int first = 0; first < kRowWords; first += kLanes) {
       const auto load_key = [&](int i) ATTNKIT_INLINE_LAMBDA { return load(rows[i] + first * sizeof(uint32_t)); };
       transpose_square(load_key, [&](int i, Floats words) ATTNKIT_INLINE_LAMBDA {
         const int step = 2 * (first + i);
         const Ints shifts = kFolded ? scales.shifts[step / kGroupSteps] : Ints{};
-        store_as(to + step * Product::kKeys, widen<kByteDotBias>(bits_as<Words>(words), shifts));
-        store_as(to + (step + 1) * Product::kKeys, widen<kByteDotBias>(bits_as<Words>(words) >> 4, shifts));
+        store_as(to + step * kPitch, widen<kBias>(bits_as<Words>(words), shifts));
+        store_as(to + (step + 1) * kPitch, widen<kBias>(bits_as<Words>(words) >> 4, shifts));
       });
     }
   }

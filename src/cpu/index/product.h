@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/index/tile.h"
-#include "cpu/products/engine.h"
+#include "cpu/products/matrix.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -51,7 +51,11 @@ class HeadProduct {
 
  public:
   static constexpr int kVectors = Product::kVectors / kNarrowing;
-  static constexpr int kKeys = kVectors * kLanes;  // in a panel, which is [step, key]
+  static constexpr int kKeys = kVectors * kLanes;  // in a panel, which is [step, key], or strips for a matrix engine
+  static constexpr bool kOnMatrix = kHasMatrixEngine && kOperands != Operands::kFloats;
+  static constexpr int kStepPitch = kOnMatrix ? kStripColumns : kKeys;
+  static_assert(kKeys % kStepPitch == 0 && kIndexSteps % MatrixEngine::kDepth == 0 &&
+                MatrixEngine::kRows <= kSpareHeads + 1);
   static_assert(kIndexTile % kKeys == 0 && kIndexSteps % kTurn == 0);
   using Dots = Floats[kVectors];  // of one head
 
@@ -61,13 +65,15 @@ class HeadProduct {
         panel_(group.staging),
         steps_(steps),
         floor_(problem.weights ? 0 : -kInfinity),
-        blocks_(ceil_div(group.size * problem.heads_per_list(), kRows)),
-        block_heads_(group.size * problem.heads_per_list() / blocks_),
-        larger_blocks_(group.size * problem.heads_per_list() % blocks_),
-        lookahead_(problem.keys.keys.main,
-                   kIndexTile / kKeys * blocks_ * steps / kTurn + (waits_for_memory() ? staging_turns : 0)) {}
+        count_(group.size * problem.heads_per_list()),
+        blocks_(ceil_div(count_, kRows)),
+        block_heads_(count_ / blocks_),
+        larger_blocks_(count_ % blocks_),
+        lookahead_(problem.keys.keys.main, product_turns() + (waits_for_memory() ? staging_turns : 0)) {}
 
   float* panel() const { return panel_; }
+  // Where score() wants the first step of the kLanes keys from this one on.
+  float* column(int key) const { return panel_ + key / kStepPitch * kStepPitch * steps_ + key % kStepPitch; }
   Lookahead& lookahead() { return lookahead_; }
 
   // A prefetch that misses the TLB stalls, which only a product has enough work in flight to hide.
@@ -75,9 +81,68 @@ class HeadProduct {
     if (waits_for_memory()) lookahead_.turn();
   }
 
-  // Sets each query's scores of the panel's keys, from scores[query][key] on. A head's sums start from start(head).
+  // Sets each query's scores of the panel's keys, from scores[query][key] on. A head's sums start from start(head),
+  // which undoes kByteDotBias. A matrix engine takes its bytes without that bias.
   template <class Start>
   void score(TileScores& scores, int key, Start start) {
+    if constexpr (kOnMatrix) {
+      MatrixEngine::arrange(panel_, kKeys / kStripColumns * steps_, panel_);
+      score_with<true>(scores, key,
+                       [&](const PackedHead* heads, int count, Dots* dots) { multiply_on_matrix(heads, count, dots); });
+    } else {
+      score_on_vectors(scores, key, start);
+    }
+  }
+
+  // The same, with the dot products of each block of heads from multiply<count>(heads, dots). Blocks are even, since a
+  // small one would wait for its own sums. Heads are added in order, so a score does not depend on the blocks.
+  template <bool kMatrix = false, class Multiply>
+  ATTNKIT_INLINE void score_with(TileScores& scores, int key, Multiply multiply) const {
+    const PackedHead* heads = heads_;
+    int query = 0;
+    Dots sums = {};
+    const auto finish_query = [&]() ATTNKIT_INLINE_LAMBDA {
+      ATTNKIT_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        store(&scores[query][key + v * kLanes], sums[v]);
+        sums[v] = Floats{};
+      }
+      ++query;
+    };
+    for (int block = 0; block < (kMatrix ? ceil_div(count_, kMatrixHeads) : blocks_); ++block) {
+      const int count = kMatrix ? min_of(count_ - block * kMatrixHeads, kMatrixHeads)
+                                : block_heads_ + (block < larger_blocks_ ? 1 : 0);
+      // Through memory: weighing them in registers makes GCC spill sums inside the product's loop.
+      Dots dots[kMatrix ? kMatrixHeads : kRows];
+      if constexpr (kMatrix) {
+        multiply(heads, count, dots);
+      } else {
+        with_count<kRows>(count, [&]<int kHeads>() { multiply.template operator()<kHeads>(heads, dots); });
+      }
+      const Floats floor = splat(floor_);
+      for (int i = 0; i < count; ++i, ++heads) {
+        if (heads->query != query) finish_query();
+        const Floats weight = splat(heads->weight);
+        ATTNKIT_UNROLL
+        for (int v = 0; v < kVectors; ++v) sums[v] = add_product(max(dots[i][v], floor), weight, sums[v]);
+      }
+    }
+    finish_query();
+  }
+
+ private:
+  static constexpr int kMatrixHeads = 64;      // to a product
+  static constexpr int kMatrixTurn = 8 << 10;  // in products of two words
+
+  bool waits_for_memory() const { return kOnMatrix || blocks_ <= kFewBlocks; }
+
+  int product_turns() const {
+    if (!kOnMatrix) return kIndexTile / kKeys * blocks_ * steps_ / kTurn;
+    return round_up(count_, MatrixEngine::kRows) * steps_ / (kMatrixTurn / kIndexTile);
+  }
+
+  template <class Start>
+  void score_on_vectors(TileScores& scores, int key, Start start) {
     score_with(
         scores, key, [&]<int kHeads>(const PackedHead* heads, Dots* dots) __attribute__((noinline)) {
           typename Product::Sums sums[kHeads][kVectors];
@@ -94,47 +159,30 @@ class HeadProduct {
         });
   }
 
-  // The same, with the dot products of each block of heads from multiply<count>(heads, dots). Blocks are even, since a
-  // small one would wait for its own sums. Heads are added in order, so a score does not depend on the blocks.
-  template <class Multiply>
-  ATTNKIT_INLINE void score_with(TileScores& scores, int key, Multiply multiply) const {
-    const PackedHead* heads = heads_;
-    int query = 0;
-    Dots sums = {};
-    const auto finish_query = [&]() ATTNKIT_INLINE_LAMBDA {
-      ATTNKIT_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        store(&scores[query][key + v * kLanes], sums[v]);
-        sums[v] = Floats{};
-      }
-      ++query;
-    };
-    for (int block = 0; block < blocks_; ++block) {
-      const int count = block_heads_ + (block < larger_blocks_ ? 1 : 0);
-      Dots dots[kRows];  // through memory: weighing them in registers makes GCC spill sums inside the product's loop
-      with_count<kRows>(count, [&]<int kHeads>() { multiply.template operator()<kHeads>(heads, dots); });
-      const Floats floor = splat(floor_);
-      for (int i = 0; i < count; ++i, ++heads) {
-        if (heads->query != query) finish_query();
-        const Floats weight = splat(heads->weight);
-        ATTNKIT_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[v] = add_product(max(dots[i][v], floor), weight, sums[v]);
-      }
-    }
-    finish_query();
+  [[gnu::noinline]] void multiply_on_matrix(const PackedHead* heads, int count, Dots* dots) {
+    Lookahead ahead = lookahead_;
+    int due = due_;
+    MatrixEngine::multiply<kOperands>(
+        {heads->words, sizeof(PackedHead) / sizeof(float), panel_, int64_t{steps_} * kStripColumns, count,
+         kKeys / kStripColumns, steps_},
+        [&](int work) ATTNKIT_INLINE_LAMBDA {
+          for (due += work; due >= kMatrixTurn; due -= kMatrixTurn) ahead.turn();
+        },
+        [=](int head, int key, auto sums) ATTNKIT_INLINE_LAMBDA { dots[head][key / kLanes] = to_floats(sums); });
+    lookahead_.follow(ahead);
+    due_ = due;
   }
-
- private:
-  bool waits_for_memory() const { return blocks_ <= kFewBlocks; }
 
   const PackedHead* const heads_;
   float* const panel_;
   const int steps_;
   const float floor_;  // the rectifier's
+  const int count_;    // of heads
   const int blocks_;
   const int block_heads_;
   const int larger_blocks_;  // have one head more
   Lookahead lookahead_;
+  int due_ = 0;  // a matrix engine's work since the lookahead's last turn
 };
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

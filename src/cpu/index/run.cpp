@@ -51,7 +51,7 @@ struct Scratch {
   Scratch(const IndexProblem& problem, const IndexDivision& division, int threads) {
     const int64_t members = division.group_queries();
     const int64_t piece_lists = division.pieces() > 1 ? division.groups() * division.pieces() * members : 0;
-    heads = layout.add<PackedHead>(members * problem.heads_per_list(), threads);
+    heads = layout.add<PackedHead>(members * problem.heads_per_list() + kSpareHeads, threads);
     staging = layout.add<float>(kIndexStaging, threads);
     searched_blocks = layout.add<int32_t>(problem.keys.topk, threads);
     for (int i = 0; i < kOutputs; ++i) {
