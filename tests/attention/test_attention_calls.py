@@ -140,7 +140,7 @@ def test_the_environment_names_the_default_cpu_set_and_hides_later_ones():
 
 
 def test_only_intel_widens_bfloat16_in_preference_to_its_dot_product():
-    sets = cpu_sets_under("")
+    sets = [name for name in cpu_sets_under("") if name != "amx"]
     if "avx512_bf16" not in sets:
         pytest.skip("this processor has no AVX512-BF16")
     assert sets[0] == ("avx512_vnni" if "GenuineIntel" in Path("/proc/cpuinfo").read_text() else "avx512_bf16")

@@ -299,7 +299,13 @@ def test_bits_depend_on_neither_batch_nor_threads_nor_packing(backend, kind):
         pytest.skip("on CUDA, the batch size picks the tiles and the splits")
     case = layer(SMALL, 100, kind)
     alone = case.run(backend, tokens=slice(1), threads=1)
-    for tokens, threads, storage in [(1, 1, "packed"), (8, 7, "nz"), *((n, 2, "packed") for n in (2, 6, 20, 100))]:
+    many_threads = [(1, 16, "packed"), (3, 16, "plain"), (40, 16, "packed")]  # these cut the work finer
+    for tokens, threads, storage in [
+        (1, 1, "packed"),
+        (8, 7, "nz"),
+        *many_threads,
+        *((n, 2, "packed") for n in (2, 6, 20, 100)),
+    ]:
         for one, many in zip(alone, case.run(backend, storage, slice(tokens), threads=threads), strict=True):
             assert torch.equal(bits(one), bits(many[:1]))
 
