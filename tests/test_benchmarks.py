@@ -18,6 +18,11 @@ def test_mla_decode(best_backend, capsys):
     assert "times as fast" in capsys.readouterr().out
 
 
+def test_indexed_decode(best_backend, capsys):
+    run("indexed_decode.py", "--context=4096", "--rounds=1", f"--device={best_backend.device}")
+    assert "operator='paged_attention', reasons=()" in capsys.readouterr().out
+
+
 def test_generate(best_backend, capsys):
     dtype = "float16" if best_backend.is_cuda else "float32"
     sizes = ["--context=40", "--new-tokens=4", "--rounds=1"]

@@ -71,6 +71,7 @@ _FAMILIES = {
     "dots3_note_audio_encoder": {"adapter_input_size": 64, "adapter_out_dim": 64},
     "dots3_note_text": _SWA_LATENT,
     "falcon_h1": {"mamba_d_ssm": 128},
+    "glm5_next_text": {"qk_rope_head_dim": 0, "index_kpool": 4, "index_topk": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": _THEN_ATTENTION},
     "inkling2_loop_text": {"num_hidden_layers": 3, "layer_types": ["hybrid_sliding", "hybrid", "hybrid"]}

@@ -179,7 +179,6 @@ def on_two_devices():
 
 UNSERVED = {
     "BloomForCausalLM, which does not use": lambda: small_model("bloom"),
-    "selects blocks": lambda: small_model("minimax_m3_vl_text", layer_types=2 * ["indexed_attention"]),
     "640 channels": lambda: small_model("llama", head_dim=640),
     "float64": lambda: small_model("llama").double(),
     "cpu and meta": on_two_devices,

@@ -15,7 +15,7 @@ from . import _decoding, _latents, _sparse
 from ._attend import refuse_dropout
 from ._cache import PagedLayer, new_paged_layer, page
 from ._inference import untraced
-from ._layers import attention_layers, selects_blocks
+from ._layers import attention_layers
 from ._masks import runs_without_a_cache
 from ._pools import Storage
 from ._shortcuts import ACCELERATED, is_accelerated, override
@@ -85,8 +85,6 @@ def _obstacle(stack: list[Any], layers: list[Any]) -> str | None:
         return "expected one of transformers' models"
     if not layers or not stack[-1]._can_set_attn_implementation():
         return "which does not use transformers' attention interface"
-    if any(map(selects_blocks, layers)):
-        return "whose attention selects blocks of keys, which attnkit lacks"
     widths = [width for layer in layers if isinstance(width := getattr(layer, "head_dim", None), int)]
     if max(widths, default=0) > _latents.WIDEST_KEY:
         return f"whose keys have {max(widths)} channels, more than {_latents.WIDEST_KEY}"

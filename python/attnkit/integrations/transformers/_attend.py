@@ -12,6 +12,7 @@ from ._cache import Stored
 from ._inference import untraced, without_backward, working_type
 from ._latents import Expanded
 from ._lazy import real, untouched
+from ._lists import Lists, block_lists, mask_within_blocks, narrowed, token_lists
 from ._masks import mask_options
 
 
@@ -40,29 +41,39 @@ def attend(
     sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
     indices: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [B, heads, tokens, D] and returns [B, Sq, H, Dv]. `indices` [B, Sq, K] narrows what the mask shows."""
+    """Takes [B, heads, tokens, D] and returns [B, Sq, H, Dv].
+
+    `indices` [B, Sq, K] narrows what the mask shows, and so does `block_indices` [B, KV heads, Sq, K].
+    """
     refuse_dropout(dropout)
-    if others.get("block_indices") is not None:
-        raise ArgumentError("attention", "block_indices", "asks for block-sparse attention, which attnkit lacks")
     sinks = sinks if s_aux is None else s_aux
     options: dict[str, Any] = {"scale": query.shape[3] ** -0.5 if scaling is None else scaling}
     if softcap:
         options["softcap"] = softcap
+    if block_indices is not None:
+        options |= block_lists(module, block_indices)
+        if attention_mask is None:
+            attention_mask = mask_within_blocks(module, query, key.shape[2])
     is_ragged = attention_mask is None and others.get("cu_seq_lens_q") is not None
+    is_causal = attention_mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal)
 
     listed = None
-    if indices is not None and untouched(Expanded, key, value) and position_bias is None and not softcap:
-        listed = _visible(indices, attention_mask, key.shape[2])
-    keys = Keys(key, value, others["max_length_q"] if is_ragged else query.shape[2], prefers_latents=listed is not None)
+    if indices is not None and options.keys() == {"scale"} and position_bias is None and not (is_ragged or is_causal):
+        listed = token_lists(indices, attention_mask, key.shape[2])
+    if listed is not None and "indices" not in listed:
+        options, listed, indices = options | listed, None, None
+    queries = others["max_length_q"] if is_ragged else query.shape[2]
+    keys = Keys(key, value, queries, prefers_latents=listed is not None, whole="block_size" in (listed or options))
     if listed is None:
-        mask = attention_mask if indices is None else _narrowed(attention_mask, indices, keys.length)
+        mask = attention_mask if indices is None else narrowed(attention_mask, indices, keys.length)
         shape = (max(len(query), keys.requests), 1, query.shape[2], keys.length)
         options |= mask_options(mask, position_bias, shape, keys.stored)
         if is_ragged:
             options |= _ragged_options(module, others)
-        if mask is None and (getattr(module, "is_causal", False) if is_causal is None else is_causal):
+        if mask is None and is_causal:
             options["causal"] = True
             if 1 < shape[2] < shape[3] and not is_ragged:  # as in sdpa, the keys after the queries are a cache's spare
                 end = shape[2] + (keys.stored.start if keys.stored else 0)
@@ -88,7 +99,8 @@ def refuse_dropout(dropout: float) -> None:
 class Keys:
     """Keys and values in the least form that they came in: pages or tensors, of latents or of every head."""
 
-    def __init__(self, key: Tensor, value: Tensor, queries: int, prefers_latents: bool) -> None:
+    def __init__(self, key: Tensor, value: Tensor, queries: int, prefers_latents: bool, whole: bool = False) -> None:
+        """With `whole`, the operator's key 0 must be the model's, as it is not in pages behind a window."""
         self.expanded, self.remark = untouched(Expanded, key, value), None
         if self.expanded:
             stored = untouched(Stored, *self.expanded.rows)
@@ -97,7 +109,8 @@ class Keys:
             else:
                 self.expanded, self.remark = None, "so many queries take fewer products with the latents expanded"
         stored = untouched(Stored, key, value)
-        self.stored = stored if stored and stored.pools.is_latent == bool(self.expanded) else None
+        fits = stored and stored.pools.is_latent == bool(self.expanded) and not (whole and stored.start)
+        self.stored = stored if fits else None
         self.inputs: tuple[Any, ...]
         if self.stored:
             table = self.stored.table
@@ -109,8 +122,8 @@ class Keys:
         if self.expanded:
             self.inputs += (self.expanded.weight,)
 
-    def attend(self, module: torch.nn.Module, q: Tensor, listed: Tensor | None, options: dict[str, Any]) -> Any:
-        """For queries [B, Sq, H, D]. With `listed`, each sees those latents and no others."""
+    def attend(self, module: torch.nn.Module, q: Tensor, listed: Lists | None, options: dict[str, Any]) -> Any:
+        """For queries [B, Sq, H, D]. With `listed`, each sees those keys and no others."""
         given_type = working_type(q)
         if q.dtype != self.dtype or len(q) < self.requests:
             q = q.to(self.dtype).expand(max(len(q), self.requests), -1, -1, -1)
@@ -122,51 +135,33 @@ class Keys:
             out = self.expanded.values(out)
         return out if self.stored is None or out.dtype == given_type else out.to(given_type)
 
-    def _on_pages(self, q: Tensor, listed: Tensor | None, options: dict[str, Any]) -> tuple[Any, Any]:
+    def _on_pages(self, q: Tensor, listed: Lists | None, options: dict[str, Any]) -> tuple[Any, Any]:
         assert self.stored
         table, pools, start = self.stored.table, self.stored.pools, self.stored.start
         if "kv_lens" not in options:
             options = options | {"kv_lens": table.lengths}
+        if listed and start:
+            listed = listed | {"indices": listed["indices"].where(listed["indices"] < 0, listed["indices"] + start)}
         if len(pools.caches) == 2:
+            options = options | (listed or {})
             return paged_attention, paged_attention(q, pools.caches[0], pools.caches[1], table.tensor, **options)
         options = options | {"value_width": pools.widths[0]}
         if listed is None:
             return mla_attention, mla_attention(q, pools.caches[0], table.tensor, **options)
-        indices = listed.where(listed < 0, listed + start)
-        stream = KeyStream(pools.caches[0], table.tensor, options.pop("kv_lens"), indices=indices)
+        stream = KeyStream(pools.caches[0], table.tensor, options.pop("kv_lens"), **listed)
         return sparse_mla_attention, sparse_mla_attention(q, stream, **options)
 
-    def _on_tensors(self, q: Tensor, listed: Tensor | None, options: dict[str, Any]) -> tuple[Any, Any]:
+    def _on_tensors(self, q: Tensor, listed: Lists | None, options: dict[str, Any]) -> tuple[Any, Any]:
         k, v = (x.to(self.dtype).expand(len(q), -1, -1, -1).transpose(1, 2) for x in self.inputs[:2])
         if is_ragged := "cu_seqlens_q" in options:
             q, k, v = q[0], k[0], v[0]
         if self.expanded:
             k, v = Cache(k, rope=v if v.shape[-1] else None), k
-        if listed is not None:
-            stream = KeyStream(k, indices=listed)
-            return sparse_mla_attention, sparse_mla_attention(q, stream, value_width=v.shape[-1], **options)
-        out = attention(q, k, v, **options)
+            if listed is not None:
+                stream = KeyStream(k, **listed)
+                return sparse_mla_attention, sparse_mla_attention(q, stream, value_width=v.shape[-1], **options)
+        out = attention(q, k, v, **options, **listed or {})
         return attention, out[None] if is_ragged else out
-
-
-def _visible(indices: Tensor, mask: Tensor | None, keys: int) -> Tensor | None:
-    """`indices` less those that the mask hides, or None if they would be no shorter a way to say it."""
-    if mask is None or indices.shape[2] >= keys or mask.shape != (len(indices), 1, indices.shape[1], keys):
-        return None
-    added = mask[:, 0].gather(2, indices.clamp(0, keys - 1).long())
-    if added.dtype == torch.bool:
-        return indices.where(added, -1)
-    return None if ((added != 0) & (added > torch.finfo(added.dtype).min)).any() else indices.where(added == 0, -1)
-
-
-def _narrowed(mask: Tensor | None, indices: Tensor, keys: int) -> Tensor:
-    """The same as one mask."""
-    spare_column = indices.where((indices >= 0) & (indices < keys), keys).long()
-    chosen = indices.new_zeros(*indices.shape[:2], keys + 1, dtype=torch.bool).scatter_(2, spare_column, True)
-    chosen = chosen[:, None, :, :keys]
-    if mask is None:
-        return chosen
-    return mask & chosen if mask.dtype == torch.bool else mask.where(chosen, -torch.inf)
 
 
 def _ragged_options(module: Any, given: dict[str, Any]) -> dict[str, Any]:

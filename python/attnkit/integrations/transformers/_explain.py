@@ -9,7 +9,7 @@ from ._attend import last_calls
 from ._latents import why_not_absorbed
 from ._layers import attention_layers
 from ._shortcuts import is_accelerated
-from ._sparse import selector_of, why_not_sparse
+from ._sparse import selectors_of, why_not_sparse
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def _path(layer: Any) -> Path:
     else:
         if hasattr(layer, "expand_kv") and (problem := why_not_absorbed(layer)):
             reasons.append(f"every latent is expanded at each step, since {problem}")
-        if (selector := selector_of(layer)) is not None and (problem := why_not_sparse(selector)):
+        for problem in filter(None, map(why_not_sparse, selectors_of(layer))):
             reasons.append(f"the model's own code selects its keys, since {problem}")
         if call and not call.read_pages and not reasons[-1]:
             reasons.append("it read no pages: there is no dynamic cache, or the model's own code uses the cached rows")

@@ -28,9 +28,3 @@ def attention_layers(model: torch.nn.Module) -> dict[str, Any]:
         and hasattr(module, "config")
         and _calls_to_attention(module.__class__)
     }
-
-
-def selects_blocks(layer: Any) -> bool:
-    """MiniMax-M3 gives another implementation lists of blocks, and no word of the padding in them."""
-    passes_lists = any("block_indices" in code.co_varnames for code in _calls_to_attention(layer.__class__))
-    return passes_lists and getattr(layer, "indexer", None) is not None

@@ -18,6 +18,11 @@ def is_accelerated(config: Any) -> bool:
     return getattr(config, "_attn_implementation", None) == ACCELERATED
 
 
+def source_of(module: Any) -> Any:
+    """The file of the model's code."""
+    return inspect.getmodule(type(module))
+
+
 def override(module: Any, name: str, function: Callable[..., Any], *args: Any) -> None:
     """Makes `function(module, *args, ...)` a method of this one object, unless it already has one of its own."""
     if name not in vars(module):
