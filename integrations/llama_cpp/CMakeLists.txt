@@ -4,7 +4,7 @@ project(attnkit_llama_cpp LANGUAGES C CXX)
 
 set(LLAMA_CPP "" CACHE PATH "A checkout of llama.cpp")
 option(ATTNKIT_LLAMA_HOST "Also offer that llama.cpp's own targets, and the benchmark" OFF)
-option(ATTNKIT_LLAMA_TESTS "And the tests" OFF)
+option(ATTNKIT_LLAMA_TESTS "And the tests. That llama.cpp is then quick to compile, and too slow to time" OFF)
 
 set(ggml ${LLAMA_CPP}/ggml)
 if(NOT EXISTS ${ggml}/src/ggml-backend-impl.h)
@@ -43,6 +43,7 @@ if(ATTNKIT_LLAMA_HOST)
   # Neither is needed to serve a local model, and the second is a download.
   set(LLAMA_OPENSSL OFF CACHE BOOL "")
   set(LLAMA_USE_PREBUILT_UI OFF CACHE BOOL "")
+  add_compile_options($<$<BOOL:${ATTNKIT_LLAMA_TESTS}>:-O0>)
   add_subdirectory(${LLAMA_CPP} llama.cpp EXCLUDE_FROM_ALL)
 
   set(CMAKE_CXX_STANDARD 20)

@@ -39,7 +39,11 @@ std::vector<Case> cases() {
           {"Llama-3-8B", kLlama3, 0, kPrompt},
           {"Llama-3-8B", kLlama3, 32768, kPrompt, {GGML_TYPE_F16, GGML_TYPE_Q8_0}},
           {"Llama-2-7B", kLlama2, 0},
-          {"Llama-2-7B", kLlama2, 4096},
+          {"Llama-2-7B",
+           kLlama2,
+           4096,
+           1,
+           {GGML_TYPE_F16, GGML_TYPE_Q8_0, GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_IQ4_NL}},
           {"Llama-2-7B", kLlama2, 32768},
           {"SmolLM2-135M", kSmolLm2, 0},
           {"DeepSeek-V2-Lite", kDeepSeekV2Lite, 0},
@@ -55,9 +59,9 @@ std::vector<Case> cases() {
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::duration<double, std::milli>;
 
-// llama-bench generates 128 tokens. Prompts get fewer turns, as one may take a minute.
+// llama-bench generates 128 tokens. A slow case gets fewer turns, but always one.
 constexpr int kGenerationTurns = 128, kPromptTurns = 9;
-constexpr Milliseconds kPatience = std::chrono::seconds(90);
+constexpr Milliseconds kPatience = std::chrono::seconds(15);
 
 // One setting of llama.cpp.
 class Contestant {

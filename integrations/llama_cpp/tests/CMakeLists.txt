@@ -1,9 +1,12 @@
 find_package(GTest REQUIRED)
 
+# Of the host, only the kernels run long enough to repay any optimisation.
+target_compile_options(ggml-base PRIVATE $<$<COMPILE_LANGUAGE:C>:-O1>)
+target_compile_options(ggml-cpu PRIVATE -O1)
+
 add_library(trial OBJECT trial.cpp)
 target_link_libraries(trial PUBLIC ggml GTest::gmock_main)
 target_compile_definitions(trial PUBLIC ATTNKIT_PLUGIN="$<TARGET_FILE:ggml-attnkit>")
-target_compile_options(trial PUBLIC -O0)
 
 add_executable(node_tests attention_test.cpp session_test.cpp sparse_test.cpp)
 target_link_libraries(node_tests PRIVATE trial)
