@@ -110,7 +110,7 @@ class UsableSets {
       throw ArgumentError(operator_name, kCapVariable, problem);
     }
     for (auto index = highest - kSets.begin(); index >= 0; --index) {
-      if (const auto set = static_cast<KernelSet>(index); processor_has(set)) sets_.at(count_++) = set;
+      if (const auto set = static_cast<KernelSet>(index); is_built(set) && processor_has(set)) sets_.at(count_++) = set;
     }
     if (!capped && has_slow_pair_dot()) demote(KernelSet::kAvx512Bf16);
     if (!capped) demote(KernelSet::kAmx);  // until it has passed on a processor, or on an independent emulator
@@ -118,7 +118,7 @@ class UsableSets {
 
   void demote(KernelSet set) {
     auto* found = std::find(sets_.data(), sets_.data() + count_, set);
-    if (found != end()) std::swap(found[0], found[1]);
+    if (end() - found > 1 && found[1] != KernelSet::kPortable) std::swap(found[0], found[1]);
   }
 
   std::array<KernelSet, kSets.size()> sets_{};

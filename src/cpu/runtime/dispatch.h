@@ -63,6 +63,18 @@ constexpr Family kThisFamily = Family::kArm;
 constexpr Family kThisFamily = Family::kAny;
 #endif
 
+constexpr bool is_built(KernelSet set) {
+#ifdef ATTNKIT_CPU_SETS  // the names, each between slashes
+  const std::string_view names = ATTNKIT_CPU_SETS, name = traits_of(set).name;
+  for (size_t at = 1; at < names.size(); at = names.find('/', at) + 1) {
+    if (names.substr(at, names.find('/', at) - at) == name) return true;
+  }
+  return false;
+#else
+  return traits_of(set).family == kThisFamily || traits_of(set).family == Family::kAny;
+#endif
+}
+
 // The set that the Context names, or else the best that the processor has and ATTNKIT_CPU_ISA allows.
 KernelSet kernel_set(const CpuCall& call);
 
@@ -73,7 +85,7 @@ auto with_set([[maybe_unused]] KernelSet set, Visitor visit) {
   if constexpr (kSet == KernelSet::kPortable) {
     return visit.template operator()<kSet>();
   } else {
-    if constexpr (traits_of(kSet).family == kThisFamily) {
+    if constexpr (is_built(kSet)) {
       if (set == kSet) return visit.template operator()<kSet>();
     }
     return with_set<kIndex - 1>(set, visit);
