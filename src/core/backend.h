@@ -16,7 +16,7 @@ struct BackendCall {
 
   template <class... Pieces>
   [[noreturn]] void fail(const char* argument, const Pieces&... pieces) const {
-    refuse(operator_name, {argument}, pieces...);
+    refuse(operator_name, Name() / argument, pieces...);
   }
 
   // The caller's scratch memory, or null if the back end must allocate its own. It may have any alignment.
