@@ -29,7 +29,7 @@ void walk(const Record& record, const Name& name, unsigned traits, const auto& v
 void walk(const Fields& arguments, const auto& visit) {
   for (const Field& field : arguments) {
     const Record* record = std::get_if<Record>(&field.value);
-    const Name name{&field + 1 == arguments.end() ? nullptr : field.name};
+    const Name name = Name() / (&field + 1 == arguments.end() ? nullptr : field.name);
     record ? walk(*record, name, field.traits, visit) : visit(Name{}, field, field.traits);
   }
 }
@@ -172,7 +172,7 @@ void Call::fail_range(const Name& name, Enum value, Enum last) const {
 }
 
 void Call::admit_arguments() {
-  if (context().stage > Stage::kPlan) fail_range({"stage"}, context().stage, Stage::kPlan);
+  if (context().stage > Stage::kPlan) fail_range(Name() / "stage", context().stage, Stage::kPlan);
   if (context().threads < 0) backend_.fail("threads", "is ", context().threads, ", expected 0 or more");
   walk(arguments_, [this](const Name& owner, const Field& field, unsigned traits) {
     if (const Tensor* tensor = field.get<Tensor>()) {

@@ -152,12 +152,13 @@ void unpack(const Argument& data, Layout layout, const PackedFormat& format, Cac
 }  // namespace
 
 int64_t row_bytes(Format format, int64_t channels) {
-  if (format == Format::kPlain || format > kLastFormat) refuse("row_bytes", {"format"}, "is not a packed format");
+  if (format == Format::kPlain || format > kLastFormat)
+    refuse("row_bytes", Name() / "format", "is not a packed format");
   const PackedFormat& packed = packed_format(format);
   const int block = packed.block_channels();
   if (packed.channels != 0 ? channels != block : channels < 1 || channels > kMaxChannels || channels % block != 0) {
-    refuse("row_bytes", {"channels"}, "is ", channels, ", expected ", packed.channels != 0 ? "" : "a multiple of ",
-           block);
+    refuse("row_bytes", Name() / "channels", "is ", channels, ", expected ",
+           packed.channels != 0 ? "" : "a multiple of ", block);
   }
   return channels / block * packed.block_bytes();
 }
