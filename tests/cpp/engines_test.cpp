@@ -18,7 +18,8 @@ struct CancellingProjection {
   explicit CancellingProjection(int columns, WeightLayout layout = WeightLayout::kPlain)
       : latents(DType::kBFloat16, {kTokens, kHeads, columns}),
         weights(DType::kBFloat16, {kHeads, kRows, columns}),
-        stored(DType::kBFloat16, {kHeads, kRows, columns}) {
+        stored(DType::kBFloat16, {kHeads, kRows, columns}),
+        gains(DType::kBFloat16, {columns}) {
     std::mt19937 generator(columns);
     for (const Array* array : {&latents, &weights}) {
       auto* bits = static_cast<uint16_t*>(array->data);
@@ -29,6 +30,7 @@ struct CancellingProjection {
         }
       }
     }
+    layer.kv_norm = gains;
     layer.v_up = stored;
     layer.v_up.layout = layout;
     pack_projection(weights, layer.v_up);
@@ -40,7 +42,7 @@ struct CancellingProjection {
     return out.bytes();
   }
 
-  Array latents, weights, stored;
+  Array latents, weights, stored, gains;
   MlaWeights layer;
 };
 
