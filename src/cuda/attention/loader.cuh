@@ -145,7 +145,7 @@ class TileLoader {
         };
         const float low = scale_from(c);
         const float high = scale_from(c + 16);
-#pragma unroll
+#pragma unroll 1  // or the widest tiling spills
         for (int i = 0; i < 4; ++i) {
           const int quarter = nth_quarter(lane_, i);
           float x[8];
