@@ -72,7 +72,9 @@ message(STATUS "attnkit: CUDA architectures ${CMAKE_CUDA_ARCHITECTURES}")
 
 # CMake 3.25.1 does not know nvcc's flag for C++20.
 set(nvcc_options $<$<COMPILE_LANGUAGE:CUDA>:-std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all>)
-set_target_properties(attnkit PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_VISIBILITY_PRESET hidden)
+# The target is older than the language, so it has none of the language's defaults.
+set_target_properties(attnkit PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_VISIBILITY_PRESET hidden
+  CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
 target_sources(attnkit PRIVATE ${cuda_sources})
 target_compile_options(attnkit PRIVATE ${nvcc_options})
 target_compile_definitions(attnkit PRIVATE ATTNKIT_WITH_HOPPER=$<IN_LIST:90a-real,${CMAKE_CUDA_ARCHITECTURES}>)
