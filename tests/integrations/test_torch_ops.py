@@ -74,7 +74,7 @@ def test_a_python_signature_follows_the_table(name):
     parameters = dict(inspect.signature(getattr(attnkit, name)).parameters)
     options = SparseMlaOptions if name == "sparse_mla_attention" else AttentionOptions
     keywords = set(options.__annotations__) if parameters.pop("options", None) else set()
-    sizes_results = {"return_lse", "return_scores", "value_width", "top_k", "max_len", "align"}
+    sizes_results = {"return_lse", "return_scores", "value_width", "top_k", "top_rows", "max_len", "align"}
     assert (set(parameters) | keywords) - sizes_results == {field[0] for field in _native.tables[name]}
 
     def check(table, defaults):

@@ -17,7 +17,7 @@ def _window(given: Any) -> tuple[int, int]:
     """A tuple, list or array of two integers, of which any negative one is unbounded."""
     if given is None:
         return -1, -1
-    if shape_of(given) != (2,) and not (isinstance(given, (tuple, list)) and len(given) == 2):
+    if ((len(given),) if isinstance(given, (tuple, list)) else shape_of(given)) != (2,):
         raise BadArgumentError("window_size", f"is {given!r}, expected two integers (left, right)")
     return max(integer("window_size", given[0]), -1), max(integer("window_size", given[1]), -1)
 
