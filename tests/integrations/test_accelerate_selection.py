@@ -60,7 +60,7 @@ def test_prompts_and_steps(family, side, best_backend):
     pair.check_call(**inputs, use_cache=False)
     pair.check_same_search(inputs, 6)
     assert ("sparse_mla_attention" if family == GLM else "paged_attention") in operators(pair.ours)
-    assert not reasons(pair.ours) or (family == MINIMAX and side in ("right", "middle"))
+    assert not reasons(pair.ours.get_decoder()) or (family == MINIMAX and side in ("right", "middle"))
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen4_text", "qwen4_moe_text"])
@@ -71,7 +71,7 @@ def test_no_scores_and_no_mask_are_made_for_a_left_padded_batch(family, best_bac
         index_topk = _indexers.index_topk
         patch.setattr(_indexers, "index_topk", lambda *args, **kwargs: lists.append(1) or index_topk(*args, **kwargs))
         pair.ours.get_decoder()(**inputs)
-    assert len(lists) == len(indexers(pair.ours)) > 0 and not reasons(pair.ours)
+    assert len(lists) == len(indexers(pair.ours)) > 0 and not reasons(pair.ours.get_decoder())
     assert not {"aten::relu", "aten::amax"} & {event.key for event in profile.key_averages()}
 
 
