@@ -45,9 +45,9 @@ struct Tokens {
   ATTNKIT_INLINE int64_t total() const { return offsets ? extent : int64_t{requests} * extent; }
 
   ATTNKIT_INLINE TokenSpan span(int request) const {
-    const int first = offsets ? offsets.clamped(0, extent, request) : 0;
+    // Whatever the offsets, every row is someone's to write: the first request starts at 0, and the last owns the rest.
+    const int first = offsets && request > 0 ? offsets.clamped(0, extent, request) : 0;
     const int rows = offsets ? offsets.clamped(first, extent, request + 1) - first : extent;
-    // The last request also owns what is left over, so that every row of the output is someone's to write.
     return {first, lens ? lens.clamped(0, rows, request) : rows, request == requests - 1 ? extent - first : rows};
   }
 };
