@@ -178,6 +178,8 @@ struct Mxfp4Heads {
       exponents[half] = bits_as<uint32_t>(tile_scales[8 * half + lane / 4]);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) tops[half] = max_of(tops[half], exponents[half] >> 8 * group & 255);
+      // Part of a tiny scale goes in first, or the sum over a huge query's heads would overflow.
+      tops[half] = max_of(tops[half], min_of(tops[half] + 32, 126U));
     }
 
     float dots[kTiles][4] = {};
