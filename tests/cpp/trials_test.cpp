@@ -63,5 +63,11 @@ TEST(FoundByFuzzing, ASumOfRepeatedTerms) {
   EXPECT_TRUE(trial.accepted());
 }
 
+// A spoilt call reads a Q4_0 block whose scale is NaN, and only some of the request's queries see it.
+TEST(FoundByFuzzing, ANaNThatAnotherQuerySees) {
+  SerialExecutor executor;
+  EXPECT_TRUE(try_seed({"paged_attention", fuzz_paged_attention}, 2661, executor, Mistakes::kSome));
+}
+
 }  // namespace
 }  // namespace attnkit::fuzz

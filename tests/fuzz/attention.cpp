@@ -2,6 +2,7 @@
 #include <attnkit/sparse_mla.h>
 
 #include <map>
+#include <set>
 
 #include "streams.h"
 #include "trial.h"
@@ -32,7 +33,11 @@ class Reference {
   void check() {
     const int64_t heads = call_.q.size(-2), group = heads / streams_[0].kv_heads();
     require(group * streams_[0].kv_heads() == heads, "accepted heads that form no groups");
-    for (const Token& token : list_tokens(shape_of(call_.q).slice(0, -2), options_.cu_seqlens_q, options_.q_lens)) {
+    const auto tokens = list_tokens(shape_of(call_.q).slice(0, -2), options_.cu_seqlens_q, options_.q_lens);
+    for (const Token& token : tokens) {
+      for (int64_t head = 0; token && head < heads; head += group) note_bad_values(token, head / group);
+    }
+    for (const Token& token : tokens) {
       std::vector<Term> terms;
       for (int64_t head = 0; head < heads; ++head) {
         if (token && head % group == 0) terms = select(token, head / group);
@@ -75,6 +80,16 @@ class Reference {
       }
     }
     return terms;
+  }
+
+  // A weight of 0 does not cancel a NaN, so one that a query sees may reach its request's other queries.
+  void note_bad_values(const Token& token, int64_t kv_head) {
+    for (const Term& term : select(token, kv_head)) {
+      if (!seen_.emplace(token.request, term.value).second) continue;
+      for (size_t c = 0; c < term.value->size(); ++c) {
+        if (!std::isfinite((*term.value)[c].value)) bad_channels_.emplace(token.request, c);
+      }
+    }
   }
 
   Row query(const Token& token, int64_t head) const {
@@ -158,6 +173,9 @@ class Reference {
     }
     Row out;
     for (const Sum& sum : sums) out.push_back(empty ? sum.total().value : sum.total() * shrink / with_sink * factor);
+    for (size_t c = 0; token && c < out.size(); ++c) {
+      if (bad_channels_.contains({token.request, c})) out[c] = NAN;
+    }
     expect_row(call_.out, row, out);
     if (options_.lse) at(options_.lse, row).expect(call_.lse_counts_sink ? lse : keys_lse);
     if (call_.max_scores) at(call_.max_scores, row).expect(empty ? largest : largest * 1);
@@ -169,6 +187,8 @@ class Reference {
   std::vector<StreamModel> streams_;
   std::optional<CacheModel> values_;
   std::map<std::tuple<const CacheModel*, int64_t, int64_t>, Row> rows_;
+  std::set<std::pair<int64_t, const Row*>> seen_;      // by a request
+  std::set<std::pair<int64_t, size_t>> bad_channels_;  // of a request
 };
 
 // Draws a call in steps, so that each operator takes those that it has.
