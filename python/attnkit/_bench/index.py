@@ -34,7 +34,7 @@ class Search:
 
 
 def _rows_of(blocks: NDArray[Any]) -> NDArray[Any]:
-    return (blocks[..., None] * _LISTED_BLOCK + np.arange(_LISTED_BLOCK)).reshape(*blocks.shape[:-1], -1)
+    return np.reshape(blocks[..., None] * _LISTED_BLOCK + np.arange(_LISTED_BLOCK), (*blocks.shape[:-1], -1))
 
 
 def _peers(device: Device, q: Array, weights: Array | None, keys: Rows, search: Search) -> dict[str, Peer]:

@@ -76,7 +76,11 @@ def _bind(inputs: _Arrays, out: NDArray[Any], threads: int, causal: bool) -> Run
     for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, array in arrays.items():
             bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
-    return lambda _owners=(inputs, out): session.run_with_iobinding(binding)  # the binding holds only addresses
+
+    def run(_owners: object = (inputs, out)) -> None:  # the binding holds only addresses
+        session.run_with_iobinding(binding)
+
+    return run
 
 
 def _attention(device: Device, contiguous: Contiguous, dtype: str, fold: bool) -> Run:

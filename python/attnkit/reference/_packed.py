@@ -57,7 +57,7 @@ def _float4_bytes(x: _Array) -> _Array:
     midpoints = (_FLOAT4_MAGNITUDES[:-1] + _FLOAT4_MAGNITUDES[1:]) / 2
     down, up = (np.searchsorted(midpoints, np.abs(x), side) for side in ("left", "right"))
     codes = np.where(np.isnan(x), 0, np.where(down % 2, up, down) + 8 * np.signbit(x))
-    return codes[..., ::2] | codes[..., 1::2] << 4
+    return np.asarray(codes[..., ::2] | codes[..., 1::2] << 4)
 
 
 def float4_values(stored: _Array) -> Floats:
@@ -126,6 +126,10 @@ def _groups(stored: _Array, size: int) -> _Array:
     return stored.reshape(*stored.shape[:-1], stored.shape[-1] // size, size, copy=False)
 
 
+def _interleaved(data: _Array, body: int) -> tuple[_Array, _Array]:
+    return data[..., :body], data[..., body:]
+
+
 def _split(data: _Array, body: int) -> tuple[_Array, _Array]:
     """A page's rows of `body` bytes, and what follows them all for each."""
     pages, size, _, row_bytes = data.shape
@@ -155,10 +159,10 @@ def unpack(data: NDArray[np.uint8], format: Format) -> Packed:
             halves = blocks[..., :2].view(np.float16)[..., 0]
             return Packed(blocks[..., 2:], halves, None, _q4_0_groups, _q4_0_codes, per_byte=2)
         case Format.FP8_V41 | Format.FP8_V41_SPLIT:
-            rows, scales = np.split(data, [512], axis=-1) if format is Format.FP8_V41 else _split(data, 512)
+            rows, scales = (_interleaved if format is Format.FP8_V41 else _split)(data, 512)
             return Packed(_groups(rows.view(_FLOAT8), 32), scales, None, _mxfp8_groups, scale_values=_exponents)
         case Format.FP4_V41 | Format.FP4_V41_SPLIT:
-            rows, scales = np.split(data, [256], axis=-1) if format is Format.FP4_V41 else _split(data, 256)
+            rows, scales = (_interleaved if format is Format.FP4_V41 else _split)(data, 256)
             return Packed(_groups(rows, 8), scales.view(_FLOAT8), None, _float4_groups, float4_values, per_byte=2)
         case Format.MXFP4_INDEXER:
             rows, scales = _split(data, 64)

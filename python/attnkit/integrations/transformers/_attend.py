@@ -156,10 +156,11 @@ class Keys:
         if is_ragged := "cu_seqlens_q" in options:
             q, k, v = q[0], k[0], v[0]
         if self.expanded:
-            k, v = Cache(k, rope=v if v.shape[-1] else None), k
+            rows = Cache(k, rope=v if v.shape[-1] else None)
             if listed is not None:
-                stream = KeyStream(k, **listed)
-                return sparse_mla_attention, sparse_mla_attention(q, stream, value_width=v.shape[-1], **options)
+                stream = KeyStream(rows, **listed)
+                return sparse_mla_attention, sparse_mla_attention(q, stream, value_width=k.shape[-1], **options)
+            k, v = rows, k
         out = attention(q, k, v, **options, **listed or {})
         return attention, out[None] if is_ragged else out
 

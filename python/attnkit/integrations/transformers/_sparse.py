@@ -29,7 +29,8 @@ def _attend_to_lists(module: Any, operands: tuple[Tensor, ...], indices: Tensor,
     """[B, Sq, H * Dv]. The lists alone say what each query sees."""
     dropout = module.attention_dropout if module.training else 0.0
     q, k, v = operands
-    out, _ = attend(module, q, k, v, None, dropout, module.scaling, indices=indices, **kwargs | {"is_causal": False})
+    kwargs = kwargs | {"is_causal": False}
+    out, _ = attend(module, q, k, v, None, dropout, module.scaling, indices=indices, **kwargs)
     return out.flatten(2)
 
 
