@@ -34,8 +34,6 @@ struct CudaCall : BackendCall {
   int device;
 };
 
-constexpr bool kBuiltWithCuda = ATTNKIT_WITH_CUDA;
-
 namespace cpu {
 DeviceInfo describe_device();
 }

@@ -92,6 +92,9 @@ class Argument {
   Tensor tensor_;
 };
 
+// Only the operators know, so builds with and without CUDA have the same CPU objects.
+constexpr bool kBuiltWithCuda = ATTNKIT_WITH_CUDA;
+
 template <class Problem>
 CallInfo dispatch(const BackendCall& call, Device device, const Problem& problem) {
   if constexpr (kBuiltWithCuda) {

@@ -1,4 +1,4 @@
-#include "core/backend.h"
+#include "ops/call.h"
 
 namespace attnkit {
 
