@@ -113,7 +113,6 @@ class UsableSets {
       if (const auto set = static_cast<KernelSet>(index); is_built(set) && processor_has(set)) sets_.at(count_++) = set;
     }
     if (!capped && has_slow_pair_dot()) demote(KernelSet::kAvx512Bf16);
-    if (!capped) demote(KernelSet::kAmx);  // until it has passed on a processor, or on an independent emulator
   }
 
   void demote(KernelSet set) {
