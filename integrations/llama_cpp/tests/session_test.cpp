@@ -85,6 +85,7 @@ TEST(Session, GivesTheSameBitsOnAnyNumberOfThreads) {
 TEST(Session, ComputesBesideOthers) {
   std::vector<Trial> trials(3);
   std::vector<std::jthread> threads;
+  threads.reserve(trials.size());
   for (int i = 0; i < 3; ++i) {
     layer(trials[i], {.tokens = 2 + i, .keys = 2048, .key_type = i == 0 ? GGML_TYPE_Q5_0 : GGML_TYPE_F16});
     trials[i].compare();
