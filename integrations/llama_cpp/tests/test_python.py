@@ -45,16 +45,20 @@ PERPLEXITY = """
 import ctypes, pathlib, sys
 import llama_cpp, numpy
 
-def perplexity(cache):
+def perplexity(cache, chunks):
     llm = llama_cpp.Llama("model.gguf", flash_attn=True, logits_all=True, type_k=cache, type_v=cache, verbose=False)
-    tokens = llm.tokenize(pathlib.Path(sys.argv[1]).read_bytes())[:256]
-    llm.eval(tokens)
-    return numpy.exp(-llm.logits_to_logprobs(llm.scores[:255])[range(255), tokens[1:]].mean())
+    text, losses = llm.tokenize(pathlib.Path(sys.argv[1]).read_bytes()), []
+    for tokens in numpy.reshape(text[: 256 * chunks], (chunks, 256)).tolist():
+        llm.reset()
+        llm.eval(tokens)
+        losses.append(-llm.logits_to_logprobs(llm.scores[:255])[range(255), tokens[1:]].mean())
+    return numpy.exp(numpy.mean(losses))
 
-caches = [llama_cpp.GGML_TYPE_F16, llama_cpp.GGML_TYPE_Q8_0, llama_cpp.GGML_TYPE_Q4_0]
-stock = [perplexity(cache) for cache in caches]
+# Any rounding flips some of q4_0's codes, which moves one chunk's perplexity by 2% either way.
+runs = [(llama_cpp.GGML_TYPE_F16, 1), (llama_cpp.GGML_TYPE_Q8_0, 1), (llama_cpp.GGML_TYPE_Q4_0, 8)]
+stock = [perplexity(*run) for run in runs]
 ctypes.CDLL("llama_cpp/lib/libllama.so", ctypes.RTLD_GLOBAL).ggml_backend_load(b"./libggml-attnkit.so")
-print(*[perplexity(cache) / theirs for cache, theirs in zip(caches, stock)])
+print(*[perplexity(*run) / theirs for run, theirs in zip(runs, stock)])
 """
 
 
