@@ -72,7 +72,7 @@ llama-cpp: $(if $(LLAMA_CPP),,$(LLAMA_SOURCE))
 		-DLLAMA_CPP="$$(realpath -m "$${LLAMA_CPP:-$(LLAMA_SOURCE)/vendor/llama.cpp}")" \
 		-DATTNKIT_LLAMA_HOST=$(if $(LLAMA_TARGETS),ON,OFF)
 	$(RUN) cmake --build $(LLAMA_BUILD) --parallel $(JOBS) --target ggml-attnkit $(LLAMA_TARGETS)
-	@echo "To use it: export GGML_BACKEND_PATH=$(abspath $(LLAMA_BUILD))/bin/libggml-attnkit.so"
+	@echo "To use it: LD_PRELOAD=$(abspath $(LLAMA_BUILD))/bin/libggml-attnkit.so llama-server ..."
 
 bench-llama-cpp: LLAMA_TARGETS = attnkit-llama-bench
 bench-llama-cpp: llama-cpp

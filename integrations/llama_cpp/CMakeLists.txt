@@ -29,10 +29,11 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(ggml-attnkit MODULE ${sources})
 target_include_directories(ggml-attnkit SYSTEM PRIVATE ${ggml}/include ${ggml}/src)
-target_link_libraries(ggml-attnkit PRIVATE attnkit::attnkit)
+target_link_libraries(ggml-attnkit PRIVATE attnkit::attnkit ${CMAKE_DL_LIBS})
 target_compile_options(ggml-attnkit PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
-# ggml's CPU device keeps pointers into the library, so it must never be unloaded.
-target_link_options(ggml-attnkit PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete)
+# ggml's CPU device keeps pointers into the library, so it must never be unloaded. Lazy binding lets it be preloaded
+# into a program that has no ggml.
+target_link_options(ggml-attnkit PRIVATE LINKER:--exclude-libs,ALL LINKER:-z,nodelete LINKER:-z,lazy)
 set_target_properties(ggml-attnkit PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 
@@ -45,6 +46,11 @@ if(ATTNKIT_LLAMA_HOST)
   set(LLAMA_USE_PREBUILT_UI OFF CACHE BOOL "")
   add_compile_options($<$<BOOL:${ATTNKIT_LLAMA_TESTS}>:-O0>)
   add_subdirectory(${LLAMA_CPP} llama.cpp EXCLUDE_FROM_ALL)
+  foreach(tool llama-cli llama-perplexity llama-server)
+    if(TARGET ${tool})
+      target_sources(${tool} PRIVATE load_backends.cpp)
+    endif()
+  endforeach()
 
   set(CMAKE_CXX_STANDARD 20)
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)

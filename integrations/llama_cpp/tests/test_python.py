@@ -41,6 +41,12 @@ def test_the_manuals_lines_load_it_into_llama_cpp_python(home):
     assert "attnkit: took FLASH_ATTN_EXT (9/3 heads of 64/64, f16/f16)" in done.stderr
 
 
+def test_it_loads_itself_when_preloaded():
+    start = "import ctypes, sys; ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL); ctypes.CDLL(None).llama_backend_init()"
+    done = run(sys.executable, "-c", start, PINNED / "libllama.so", LD_PRELOAD=PINNED / PLUGIN)
+    assert "attnkit: active" in done.stderr
+
+
 PERPLEXITY = """
 import ctypes, pathlib, sys
 import llama_cpp, numpy
