@@ -113,10 +113,11 @@ _QWEN = {"heads": 24, "kv_heads": 2, "width": 256, "top_k": 512, "block_size": 4
 
 
 def cases(device_type: str) -> list[Case]:
-    decode = Case("indexed-gqa-decode", listed, _QWEN | {"requests": 8, "keys": 1 << 17})
+    shorter = Case("128K keys", listed, _QWEN | {"keys": 1 << 17})
     return [
-        decode,
-        Case("indexed-gqa-decode-long", listed, {**decode.shape, "keys": 1 << 20}, baseline=decode),
+        Case("indexed-gqa-decode", listed, _QWEN | {"requests": 8, "keys": 1 << 17}),
+        # One request, since its cache alone takes 2 GiB.
+        Case("indexed-gqa-decode-long", listed, _QWEN | {"keys": 1 << 20}, baseline=shorter),
         Case("indexed-gqa-prefill", listed, _QWEN | {"tokens": 512, "shared": 448}),
         Case("block-sparse-prefill", listed, {"tokens": 512}),
     ]
