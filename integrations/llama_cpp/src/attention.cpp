@@ -73,6 +73,8 @@ Verdict judge_attention(const Graph& graph, int index, MaskPlans& plans) {
   if (!is_read_in_place(node.k.type) || !is_read_in_place(node.v.type)) {
     const auto is_known = [](ggml_type type) { return is_read_in_place(type) || is_widened(type); };
     if (!is_known(node.k.type) || !is_known(node.v.type)) return {"its cache has an unknown type"};
+    // To widen a row takes two or three times as long as ggml's product of it with one query.
+    if (node.tokens() * node.heads() < 3 * node.k.ne[2]) return {"ggml is faster on this type with so few queries"};
     return {"widened", attend_widened(node)};
   }
   if (const int join = find_needless_join(graph, index); join >= 0) {

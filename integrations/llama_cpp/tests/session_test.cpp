@@ -37,6 +37,12 @@ TEST(Declines, AnUnknownType) {
   EXPECT_THAT(trial.compare(), HasSubstr("its cache has an unknown type"));
 }
 
+TEST(Declines, WideningForOneQuery) {
+  Trial trial;
+  layer(trial, {.tokens = 1, .keys = 2048, .heads = 2, .key_type = GGML_TYPE_Q5_0});
+  EXPECT_THAT(trial.compare(), HasSubstr("ggml is faster"));
+}
+
 TEST(Declines, WhatAttnkitRefuses) {
   Trial trial;
   layer(trial, {.keys = 2048, .key_width = 640, .value_type = GGML_TYPE_F32});
