@@ -20,6 +20,7 @@ _DLPACK_DEFAULT_STREAM = 1  # CUDA's own 0 is forbidden
 _IMMUTABLE_LIBRARIES = ("jax", "jaxlib", "tensorflow")
 FORMAT_BLOCKS = dict(zip(list(Format)[1:], _native.format_blocks, strict=True))
 """The channels and the bytes of each packed format's smallest row."""
+_PLAIN, _NZ = Format.PLAIN, Layout.NZ  # an enum is slow to look its members up
 # NumPy cannot export these, so they travel as integers of the same size.
 _NUMPY_EXTENSION_TYPES = {np.dtype(name): name for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")}
 
@@ -27,17 +28,50 @@ NO_GRADIENTS = "requires grad, but attnkit has no backward pass: use torch.no_gr
 
 
 class Result:
-    """An array that a call is to make, once it knows that it will run. `dtype` defaults to that of `like`."""
+    """An array that a call is to make, once it knows that it will run. It has the shape and type of `like` by default.
 
-    __slots__ = ("dtype", "like", "shape")
+    Asking torch for two shapes and a type costs a fifth of a tiny call. So the binding makes a result of a float tensor
+    from its own views, if `size` is None, a shape, or a last extent: a number, or a tensor that has it.
+    """
 
-    def __init__(self, like: Array, shape: tuple[int, ...], dtype: str | None = None) -> None:
+    __slots__ = ("dtype", "like", "size")
+
+    def __init__(self, like: Array, size: tuple[int, ...] | None = None, dtype: str | None = None) -> None:
         self.like = like
-        self.shape = shape
+        self.size: Any = size
         self.dtype = dtype
 
+    def layout(self) -> tuple[tuple[int, ...], str | None]:
+        return shape_of(self.like) if self.size is None else self.size, self.dtype
+
     def allocate(self, operator_name: str) -> Array:
-        return empty(operator_name, self.like, self.shape, self.dtype)
+        return empty(operator_name, self.like, *self.layout())
+
+
+class WeightedValues(Result):
+    """Attention's result: the rows of q, with `width` channels or else as many as the values."""
+
+    __slots__ = ("q_rope", "width")
+
+    def __init__(self, q: Array, values: Cache | Array, width: int | None, q_rope: Array | None) -> None:
+        is_plain = type(values) is Cache and values.format is _PLAIN and values.layout is not _NZ
+        self.like = q
+        self.size = width if width is not None else values.data if is_plain else values
+        self.dtype = None
+        self.width = width
+        self.q_rope = q_rope
+
+    def layout(self) -> tuple[tuple[int, ...], str | None]:
+        width = cache_width(self.size) if self.width is None else self.width
+        return (*shape_of(self.like)[:-1], width), result_type(self.like, self.q_rope)
+
+
+def result_type(q: Array, q_rope: Array | None) -> str | None:
+    """Attention's. None for q's own type, which serves unless q is int8."""
+    size = getattr(getattr(q, "dtype", None), "itemsize", None)
+    if size != 1 and (size is not None or dtype_of(q) != "int8"):
+        return None
+    return "bfloat16" if q_rope is None else dtype_of(q_rope)
 
 
 class Kind(IntEnum):
@@ -51,7 +85,7 @@ class Kind(IntEnum):
 def kind_of(array_type: Any) -> Kind:
     torch = sys.modules.get("torch")
     if torch is None or not issubclass(array_type, torch.Tensor):
-        return Kind.RESULT if array_type is Result else Kind.OTHER
+        return Kind.RESULT if issubclass(array_type, Result) else Kind.OTHER
     function = getattr(array_type.__torch_function__, "__func__", array_type.__torch_function__)
     plain = function in (torch.Tensor.__torch_function__.__func__, torch._C._disabled_torch_function_impl)
     return (
@@ -78,33 +112,23 @@ def no_gradients() -> AbstractContextManager[Any]:
     return torch.no_grad() if torch else nullcontext()
 
 
-def torch_is_watching() -> bool:
-    """Whether anything in torch expects to see this thread's operators: a compiler, a mode, a tracer or a transform.
-
-    With `kind_of`, this alone decides whether a call goes through torch's dispatcher.
-    """
-    if (torch := sys.modules.get("torch")) is None:
-        return False
-    if torch.compiler.is_dynamo_compiling():
-        return True
-    state = torch._C
-    return bool(
-        state._len_torch_dispatch_stack()
-        or state._are_functorch_transforms_active()
-        or state._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-        # A default device is a mode too, but concerns only factories.
-        or (state._is_torch_function_mode_enabled() and not _only_default_device(torch))
-    )
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing this code, which then cannot call the extension."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def _only_default_device(torch: Any) -> bool:
-    return all(type(mode).__name__ == "DeviceContext" for mode in torch.overrides._get_current_function_mode_stack())
+def only_default_device() -> bool:
+    """A default device is a torch function mode too, but concerns only factories."""
+    modes = sys.modules["torch"].overrides._get_current_function_mode_stack()
+    return all(type(mode).__name__ == "DeviceContext" for mode in modes)
 
 
 def is_traced(array: Array) -> bool:
     """Whether torch records or intercepts what is done to `array`, whose values and memory may then not exist."""
-    return bool(torch_of(array)) and (torch_is_watching() or kind_of(type(array)) is Kind.TORCH_SUBCLASS)
+    return bool(torch_of(array)) and (
+        is_compiling() or _native.torch_is_watching() or kind_of(type(array)) is Kind.TORCH_SUBCLASS
+    )
 
 
 def export(array: Array, written: bool, stream: int) -> tuple[object, str | None, bool]:
@@ -183,12 +207,14 @@ def cache_width(cache: Cache | Array) -> int:
     """The channels of a decoded row."""
     if not isinstance(cache, Cache):
         return (getattr(cache, "shape", None) or shape_of(cache) or (0,))[-1]
-    if cache.format in FORMAT_BLOCKS:
+    if cache.format is not _PLAIN and cache.format in FORMAT_BLOCKS:
         channels, size = FORMAT_BLOCKS[cache.format]
         return max(last_extent(cache.data) // size, 1) * channels
-    # Under Python 3.11, torch.compile cannot trace a := in a comprehension.
-    shapes = [shape for shape in (shape_of(cache.data), shape_of(cache.rope)) if len(shape) > 1]
-    return sum(shape[-1] * (shape[-3] if cache.layout is Layout.NZ and len(shape) > 2 else 1) for shape in shapes)
+    width = 0
+    for part in (cache.data, cache.rope):
+        if part is not None and len(shape := shape_of(part)) > 1:
+            width += shape[-1] * shape[-3] if cache.layout is _NZ and len(shape) > 2 else shape[-1]
+    return width
 
 
 def empty(operator_name: str, like: Array, shape: Sequence[int], dtype: str | None = None) -> Array:

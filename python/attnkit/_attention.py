@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict, Unpack
 
-from ._arrays import Result, allows, cache_width, check_count, dtype_of, last_extent, shape_of
+from ._arrays import Result, WeightedValues, allows, cache_width, check_count, last_extent, shape_of
 from ._dispatch import run
 from ._types import ArgumentError, Array, Cache, Context, KeyStream, MaskRows
 
@@ -87,17 +87,9 @@ class SparseMlaOptions(_CommonOptions, total=False):
     max_scores: Array | None
 
 
-def result_type(q: Array, q_rope: Array | None) -> str | None:
-    """None for q's own type, which serves unless q is int8."""
-    size = getattr(getattr(q, "dtype", None), "itemsize", None)
-    if size != 1 and (size is not None or dtype_of(q) != "int8"):
-        return None
-    return "bfloat16" if q_rope is None else dtype_of(q_rope)
-
-
-def _attend(name: str, q: Array, value_width: int, arguments: dict[str, Any]) -> Any:
+def _attend(name: str, q: Array, values: Cache | Array, width: int | None, arguments: dict[str, Any]) -> Any:
     if arguments.get("out") is None:
-        arguments["out"] = Result(q, (*shape_of(q)[:-1], value_width), result_type(q, arguments.get("q_rope")))
+        arguments["out"] = WeightedValues(q, values, width, arguments.get("q_rope"))
     if not arguments.pop("return_lse", False):
         return run(name, arguments)["out"]
     if arguments.get("lse") is None:
@@ -145,7 +137,7 @@ def paged_attention(
         "kv_lens": kv_lens,
         **options,
     }
-    return _attend("paged_attention", q, cache_width(v_cache), arguments)
+    return _attend("paged_attention", q, v_cache, None, arguments)
 
 
 def attention(
@@ -162,7 +154,7 @@ def attention(
     `kv_lens` [B] says how many of its rows each request uses.
     """
     arguments = {"q": q, "k": k, "v": v, "cu_seqlens_kv": cu_seqlens_kv, "kv_lens": kv_lens, **options}
-    return _attend("attention", q, cache_width(v), arguments)
+    return _attend("attention", q, v, None, arguments)
 
 
 def mla_attention(
@@ -181,7 +173,7 @@ def mla_attention(
     """
     width = latent_width("mla_attention", q, cache, value_width, options.get("out"))
     arguments = {"q": q, "cache": cache, "page_table": page_table, "kv_lens": kv_lens, **options}
-    return _attend("mla_attention", q, width, arguments)
+    return _attend("mla_attention", q, None, width, arguments)
 
 
 def sparse_mla_attention(
@@ -197,4 +189,4 @@ def sparse_mla_attention(
     `scale` is required, and `value_width` is as in `mla_attention`.
     """
     width = latent_width("sparse_mla_attention", q, getattr(kv, "cache", None), value_width, options.get("out"))
-    return _attend("sparse_mla_attention", q, width, {"q": q, "kv": kv, "extra": extra, **options})
+    return _attend("sparse_mla_attention", q, None, width, {"q": q, "kv": kv, "extra": extra, **options})

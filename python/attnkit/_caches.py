@@ -72,7 +72,7 @@ def merge_attention(
     """
     parts = list(outs)
     if parts and out is None:
-        out = Result(parts[0], shape_of(parts[0]))
+        out = Result(parts[0])
     if parts and return_lse and lse is None:
         lse = Result(parts[0], shape_of(parts[0])[:-1], "float32")
     done = run("merge_attention", {"outs": parts, "lses": list(lses), "out": out, "lse": lse, "context": context})

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _native
-from ._arrays import torch_is_watching
+from ._arrays import is_compiling
 from ._dispatch import DESCRIBE, OPERATORS, capture, plan_directly
 from ._types import ArgumentError, Array, CallInfo, DeviceInfo
 
@@ -31,7 +31,7 @@ def make_plan(operator: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Arr
     name, arguments = capture("make_plan", operator, args, kwargs)
     if name not in _PLANNED:
         raise ArgumentError("make_plan", "operator", "takes no plan")
-    if torch_is_watching() or (plan := plan_directly(name, arguments, False)) is None:
+    if is_compiling() or (plan := plan_directly(name, arguments, False)) is None:
         from ._torch_ops import record_plan
 
         return record_plan(name, arguments)

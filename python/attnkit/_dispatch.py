@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _native
-from ._arrays import empty, torch_is_watching
+from ._arrays import empty, is_compiling
 from ._types import ArgumentError, Array, CallInfo, Context
 
 RUN, DESCRIBE, PLAN = range(3)  # attnkit::Stage
@@ -25,7 +25,7 @@ def run(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     if type(context := arguments.get("context")) is _Probe:
         context.calls.append((name, arguments))
     # torch's dispatcher costs several times what a small call does.
-    elif torch_is_watching() or not OPERATORS[name](arguments, RUN, False):
+    elif is_compiling() or not OPERATORS[name](arguments, RUN, False):
         from ._torch_ops import record
 
         record(name, arguments)

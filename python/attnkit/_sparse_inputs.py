@@ -1,6 +1,6 @@
 """The operators that feed `sparse_mla_attention`. docs/sparse-mla.md shows them together in a layer."""
 
-from ._arrays import Result, shape_of
+from ._arrays import Result
 from ._dispatch import run
 from ._types import Array, Compressor, Context, KeyStream, Pairing
 
@@ -25,15 +25,25 @@ def rope(
     are [Q, R / 2]. Q is [T] or [B, S], and there an axis of size 1 broadcasts. `out` may be x.
     """
     if out is None:
-        out = Result(x, shape_of(x))
-    options = {"positions": positions, "pairing": pairing, "leading": leading, "inverse": inverse}
-    return run("rope", {"x": x, "cos": cos, "sin": sin, "out": out, "context": context, **options})["out"]
+        out = Result(x)
+    arguments = {
+        "x": x,
+        "cos": cos,
+        "sin": sin,
+        "out": out,
+        "positions": positions,
+        "pairing": pairing,
+        "leading": leading,
+        "inverse": inverse,
+        "context": context,
+    }
+    return run("rope", arguments)["out"]
 
 
 def hadamard(x: Array, *, out: Array | None = None, context: Context | None = None) -> Array:
     """The orthonormal Hadamard transform of the last axis, whose size is a power of two. `out` may be x."""
     if out is None:
-        out = Result(x, shape_of(x))
+        out = Result(x)
     return run("hadamard", {"x": x, "out": out, "context": context})["out"]
 
 

@@ -36,7 +36,8 @@ def record_plan(name: str, arguments: dict[str, Any]) -> Any:
     """Likewise for `make_plan`, which needs no memory for results, and no workspace."""
     for argument, value in list(arguments.items()):
         if isinstance(value, Result) and isinstance(value.like, torch.Tensor):
-            arguments[argument] = Result(value.like, (), value.dtype).allocate(name).expand(value.shape)
+            shape, dtype = value.layout()
+            arguments[argument] = Result(value.like, (), dtype).allocate(name).expand(shape)
     if (flat := _flatten(name, arguments)) is None:
         return plan_directly(name, arguments, True)
     flat.pop("context_workspace", None)

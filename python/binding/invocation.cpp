@@ -5,6 +5,8 @@
 
 #include <unordered_map>
 
+#include "torch_state.h"
+
 namespace attnkit::python {
 namespace {
 
@@ -37,43 +39,41 @@ DType dtype_named(nb::handle name) {
   throw std::invalid_argument("has an element type that attnkit does not know");
 }
 
-// A result carries no graph, so a backward pass would leave the operator out without a word.
-void check_torch_state(nb::handle tensor, bool records_gradients) {
-  static const nb::handle requires_grad = interned("requires_grad");
-  static const nb::handle is_neg = interned("is_neg");
-  static const nb::handle no_gradients = helper("NO_GRADIENTS");
-  if (records_gradients && tensor.attr(requires_grad).is(Py_True)) {
-    throw std::invalid_argument(nb::cast<std::string>(no_gradients));
-  }
-  if (tensor.attr(is_neg)().is(Py_True)) {
-    throw std::invalid_argument("is a view that torch has not negated yet: pass its resolve_neg()");
-  }
-}
-
-// torch's limit reaches OpenMP on a new thread only once torch is asked for it.
-int torch_threads() {
-  static const nb::handle name = interned("torch");
-  static nb::handle get_num_threads;
-  if (!get_num_threads) {
-    const nb::handle torch = PyDict_GetItem(PyImport_GetModuleDict(), name.ptr());
-    if (!torch || !nb::hasattr(torch, "get_num_threads")) return 0;
-    get_num_threads = imported("torch", "get_num_threads");
-  }
-  return nb::cast<int>(get_num_threads());
-}
-
 std::optional<Tensor> view_quickly(nb::handle array) {
   const ExchangeApi* api = type_of(array).api;
   return api ? view_directly(*api, array) : std::nullopt;
 }
 
-// The fields of a Result.
+// The shape of a Result that is to have the type of its float tensor, or else an empty tuple.
+nb::tuple shape_without_python(nb::handle result, nb::handle like) {
+  static const nb::handle dtype_name = interned("dtype"), size_name = interned("size");
+  const std::optional<Tensor> rows = view_quickly(like);
+  if (!rows || rows->rank == 0 || rows->dtype == DType::kInt8 || !result.attr(dtype_name).is_none()) return {};
+  const nb::object size = result.attr(size_name);
+  if (PyTuple_CheckExact(size.ptr())) return nb::borrow<nb::tuple>(size);
+  const bool is_number = PyLong_CheckExact(size.ptr());
+  const std::optional<Tensor> values = is_number || size.is_none() ? rows : view_quickly(size);
+  if (!values || values->rank == 0) return {};
+  auto shape = nb::steal<nb::tuple>(PyTuple_New(rows->rank));
+  for (int axis = 0; axis < rows->rank; ++axis) {
+    nb::object extent = axis + 1 < rows->rank ? nb::int_(rows->shape[axis])
+                        : is_number           ? size
+                                              : nb::int_(values->size(-1));
+    PyTuple_SET_ITEM(shape.ptr(), axis, extent.release().ptr());
+  }
+  return shape;
+}
+
+// A Result's `like` and layout().
 struct Result {
   explicit Result(nb::handle result) {
-    static const nb::handle names[] = {interned("like"), interned("shape"), interned("dtype")};
-    like = result.attr(names[0]);
-    shape = nb::cast<nb::tuple>(result.attr(names[1]));
-    dtype = result.attr(names[2]);
+    static const nb::handle like_name = interned("like"), layout_name = interned("layout");
+    like = result.attr(like_name);
+    shape = shape_without_python(result, like);
+    if (!shape.empty()) return;
+    const nb::object layout = result.attr(layout_name)();
+    shape = nb::cast<nb::tuple>(layout[0]);
+    dtype = layout[1];
   }
 
   double elements() const {
@@ -82,21 +82,19 @@ struct Result {
     return product;
   }
 
-  nb::object like, dtype;
+  nb::object allocate(const char* operator_name) const {
+    static const nb::handle empty = helper("empty"), new_empty = interned("new_empty");
+    if (type_of(like).kind != Kind::kTorch || !dtype.is_none() || shape.empty())
+      return empty(operator_name, like, shape, dtype);
+    // torch parses extents in half the time if each is an argument.
+    PyObject* array = PyObject_Call(nb::object(like.attr(new_empty)).ptr(), shape.ptr(), nullptr);
+    if (!array) throw nb::python_error();
+    return nb::steal(array);
+  }
+
+  nb::object like, dtype = nb::none();
   nb::tuple shape;
 };
-
-// Result.allocate, whose commonest case is worth sparing three calls of Python.
-nb::object allocate(nb::handle given, const Result& result, const char* operator_name) {
-  static const nb::handle new_empty = interned("new_empty");
-  if (type_of(result.like).kind != Kind::kTorch || !result.dtype.is_none() || result.shape.empty()) {
-    return given.attr("allocate")(operator_name);
-  }
-  // torch parses extents in half the time if each is an argument.
-  PyObject* array = PyObject_Call(nb::object(result.like.attr(new_empty)).ptr(), result.shape.ptr(), nullptr);
-  if (!array) throw nb::python_error();
-  return nb::steal(array);
-}
 
 class Loans {
  public:
@@ -123,13 +121,12 @@ class Invocation {
 
   // torch's tensors go first, since they decide the stream for which the other producers must make theirs ready.
   void borrow_arrays() {
-    std::optional<bool> records_gradients;
+    std::optional<bool> gradients;
     for_each(Kind::kTorch, [&](const ArraySlot& slot) {
-      static const nb::handle is_grad_enabled = imported("torch", "is_grad_enabled");
-      if (!records_gradients) records_gradients = is_grad_enabled().is(Py_True);
+      if (!gradients) gradients = records_gradients();
       // Only floats have such state, and asking for it costs as much as the view.
       const std::optional<Tensor> view = view_quickly(slot.array);
-      if (!view || view->dtype >= DType::kFloat8E4M3) check_torch_state(slot.array, *records_gradients);
+      if (!view || view->dtype >= DType::kFloat8E4M3) check_torch_state(slot.array, *gradients);
       if (!slot.tensor) return;
       *slot.tensor = view ? *view : loans_.view(slot.array);
       if (slot.tensor->device.type == DeviceType::kCuda && !on_gpu_) follow_stream_of(slot.array);
@@ -165,14 +162,13 @@ class Invocation {
     for_each(Kind::kResult, [&](ArraySlot& slot) {
       const Result result(slot.array);
       if (result.elements() >= kLargeResult) check();
-      const nb::object array = allocate(slot.array, result, operator_name);
+      const nb::object array = result.allocate(operator_name);
       given[slot.name.path[0]] = array;
       *slot.tensor = loans_.view(array, true, context_.stream);
       slot.kind = Kind::kOther;
     });
   }
 
-  // Autograd may have saved what the call has overwritten.
   void report_writes() {
     nb::object written;
     for_each(Kind::kTorch, [&](const ArraySlot& slot) {
@@ -180,9 +176,7 @@ class Invocation {
       if (!written) written = nb::list();
       nb::borrow<nb::list>(written).append(slot.array);
     });
-    if (!written) return;
-    static const nb::handle increment_version = imported("torch._C", "_increment_version");
-    increment_version(written);
+    if (written) python::report_writes(nb::borrow<nb::list>(written));
   }
 
  private:
@@ -231,6 +225,7 @@ class Invocation {
 
 std::optional<CallInfo> invoke(const char* operator_name, const Fields& fields, Context& context, const nb::dict& given,
                                Caller caller, const std::function<CallInfo()>& operation) {
+  if (caller == Caller::kUser && torch_is_watching()) return std::nullopt;
   Arguments arguments(operator_name, fields, given);
   for (ArraySlot& slot : arguments.arrays()) {
     slot.kind = type_of(slot.array).kind;

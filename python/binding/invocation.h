@@ -13,7 +13,8 @@ namespace attnkit::python {
 enum class Caller : uint8_t { kUser, kTorch };
 
 // `operation` calls the operator with the objects behind `fields`, of which `context` is one. A Result in `given` is
-// replaced by its array. Empty, with nothing done, if one of the arrays is of a type that torch must dispatch on.
+// replaced by its array. Empty, with nothing done, if torch must see the call: it is watching, or must dispatch on the
+// type of an array.
 std::optional<CallInfo> invoke(const char* operator_name, const Fields& fields, Context& context, const nb::dict& given,
                                Caller caller, const std::function<CallInfo()>& operation);
 

@@ -6,6 +6,7 @@
 #include "core/packed_formats.h"
 #include "invocation.h"
 #include "ops/signatures.h"
+#include "torch_state.h"
 
 #ifdef ATTNKIT_EMULATOR
 #include "binding.h"
@@ -71,6 +72,7 @@ NB_MODULE(_native, module) {
   }
   module.attr("format_blocks") = nb::tuple(blocks);
   module.def("layout_of", layout_of);
+  module.def("torch_is_watching", torch_is_watching);
   bind_bench(module.def_submodule("bench"));
   nb::module_ operators = module.def_submodule("operators");
   const nb::dict tables;

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from .. import _attention as native
-from .._arrays import cache_width, empty
-from .._attention import AttentionOptions, SparseMlaOptions, latent_width, result_type
+from .._arrays import cache_width, empty, result_type
+from .._attention import AttentionOptions, SparseMlaOptions, latent_width
 from .._caches import merge_attention
 from .._calls import describe, make_plan
 from .._types import Cache, Context, KeyStream, MaskRows
