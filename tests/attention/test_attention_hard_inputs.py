@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from attention_cases import SINKS, Case, Recipe, for_each, gqa, mla, same_bits, sparse
+from attention_cases import SINKS, Case, Recipe, for_each, gqa, mla, same_bits, sparse, uniform
 from helpers import BF16, FP8, FP16, FP32, INT8, ints, offsets, poisoned, randn, to_device
 
 import attnkit
@@ -383,6 +383,27 @@ def test_bits_depend_on_neither_the_batch_nor_the_threads(recipe, backend):
     for count, threads in ((1, 2), (1, 7), (2, 1), (8, 7), (64, 2)):
         result = first_requests(case, count, tokens).run(backend, threads=threads)
         assert same_bits(alone, [x if x is None else x[:tokens] for x in result]), (count, threads)
+
+
+WIDE = {"heads": 10, "kv_heads": 1, "width": 256, "causal": True}
+
+
+@for_each(
+    {
+        "window": Recipe(gqa, [700], [11], window=(300, 0), alibi_slopes=uniform(0, 0.1, "heads"), sinks=SINKS, **WIDE),
+        "mask": Recipe(gqa, [700], [7], mask=uniform(-1, 2, "tokens", "keys", dtype=torch.bool), **WIDE),
+        "joined-lists": Recipe(
+            gqa, [700], [6], indices=uniform(0, 22, "tokens", 40, dtype=torch.int32), block_size=32, **WIDE
+        ),
+        "int8": Recipe(gqa, [700], [5], int8_q="token", cache={"dtype": INT8, "scale": "token"}, **WIDE),
+        "two-streams": Recipe(sparse, {"kv_lens": [200], "window": (99, 0)}, {"kv_lens": [900], "topk": 600}, heads=64),
+    }
+)
+def test_threads_that_outnumber_the_blocks_share_their_rows(recipe, backend):
+    case = recipe.build()
+    alone = case.run(backend, threads=1)
+    case.expected.check(*alone)
+    assert all(same_bits(case.run(backend, threads=threads), alone) for threads in (3, 4, 40))
 
 
 def test_bits_do_not_depend_on_a_prefill_in_the_batch(backend):

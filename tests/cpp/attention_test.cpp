@@ -144,7 +144,7 @@ TEST_P(Attention, PartsMergeIntoTheWhole) {
 
 // Runs the tasks one after another, last first.
 struct SerialExecutor : Executor {
-  int threads() const override { return 7; }
+  int threads() const override { return 64; }
   void run(int workers, const std::function<void(int)>& task) override {
     most_workers = std::max(most_workers, workers);
     while (workers > 0) task(--workers);
@@ -174,6 +174,21 @@ TEST_P(Attention, PlanWorkspaceAndExecutorKeepTheBitsAndAllocateNothing) {
   EXPECT_EQ(allocations() - before, 0);
   EXPECT_GT(executor.most_workers, 1);
   EXPECT_TRUE(call.out.bytes() == expected);
+}
+
+// One request has too few keys to feed so many threads, so its blocks are cut by rows. The last block has 40 or 8.
+TEST_P(Attention, BandsOfRowsKeepTheBits) {
+  for (const auto& [type, tokens] : {std::pair{DType::kBFloat16, 13}, {DType::kFloat32, 9}}) {
+    PagedCall call(type, tokens, 8, 1, 64, 64);
+    call.run({.threads = 1, .kernel_set = GetParam()});
+    const std::string expected = call.out.bytes() + call.lse.bytes();
+
+    SerialExecutor executor;
+    call.out = Array(type, {kRequests, tokens, 8, 64});
+    call.run({.executor = &executor, .kernel_set = GetParam()});
+    EXPECT_GT(executor.most_workers, 2 * (4 + 1 + 1));  // the blocks of the requests' segments
+    EXPECT_TRUE(call.out.bytes() + call.lse.bytes() == expected);
+  }
 }
 
 TEST_P(Attention, RunConcurrentlyOnOneCacheAndPlan) {

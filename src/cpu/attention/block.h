@@ -24,6 +24,8 @@ struct BlockRows {
   bool suits_matrix;  // the problem does
   bool on_matrix;
   bool is_streamed;
+  bool is_band;  // of a larger block
+  int first_token;
   int slices;
   int slices_per_head;
   int real_rows;  // per KV head
@@ -53,12 +55,16 @@ struct BlockRows {
   ATTNKIT_INLINE int keys_per_vector() const { return is_streamed ? streamed::kKeysPerVector : 1; }
 
   void set(const AttentionProblem& problem, const Schedule& schedule, const Block& block) {
-    real_rows = block.rows;
+    const int group = problem.group();
+    first_token = block.tokens.first + static_cast<int>(block.first_row / group);
+    real_rows = block.band.size();
+    is_band = real_rows < block.rows;
     is_streamed = block.rows <= streamed::kMostSlices * streamed::kRows;
     stride = is_streamed ? streamed::kRows : blocked::stride_for(block.rows);
     on_matrix = suits_matrix && !is_streamed && stride % kStripColumns == 0;
+    if (is_band) stride = round_up(real_rows, kBandRows);
     columns = max_of(stride, kLanes);
-    slices_per_head = ceil_div(block.rows, stride);
+    slices_per_head = ceil_div(real_rows, stride);
     slices = slices_per_head * block.kv_heads.size();
     for (int i = 0; i < 2; ++i) {
       if (i < problem.stream_count) spans[i] = problem.streams[i].span(block.request, block.kv_heads.begin);
@@ -66,12 +72,11 @@ struct BlockRows {
       common[i] = {0, kMaxLength};
     }
 
-    const int group = problem.group();
-    const int head_rows = slices_per_head * stride;
+    const Range own{block.band.begin, block.band.begin + slices_per_head * stride};
     int token = static_cast<int>(block.first_row / group);
     int head = static_cast<int>(block.first_row % group);
     Selection selections[2];
-    for (int row = 0; row < head_rows; ++row) {
+    for (int row = 0; row < max_of(own.end, block.rows); ++row) {
       if (row > 0 && row < block.rows && ++head == group) {
         head = 0;
         ++token;
@@ -80,8 +85,8 @@ struct BlockRows {
         selections[i] = problem.streams[i].select(spans[i], block.tokens, token);
         include(i, selections[i]);
       }
-      for (int kv = 0; kv < block.kv_heads.size(); ++kv) {
-        const int index = kv * head_rows + row;
+      for (int kv = 0; own.contains(row) && kv < block.kv_heads.size(); ++kv) {
+        const int index = kv * own.size() + row - own.begin;
         rows[index] = {block.request, block.tokens.first + token, (block.kv_heads.begin + kv) * group + head};
         is_padding[index] = row >= block.rows;
         prefetch_query(problem, rows[index]);
@@ -101,10 +106,11 @@ struct BlockRows {
   }
 
   // For one KV head and stream, after set(). The stride is always one at which a score's sum takes the same order.
-  void set(const AttentionProblem& problem, const Block& block, int first_token, const Convoy::Party& party) {
+  void set(const AttentionProblem& problem, const Block& block, int leader, const Convoy::Party& party) {
     const int group = problem.group();
     real_rows = party.count * group;
-    is_streamed = false;
+    first_token = block.tokens.first + leader;
+    is_streamed = is_band = false;
     slices = slices_per_head = 1;
     on_matrix = suits_matrix;
     columns = stride = on_matrix ? round_up(real_rows, kStripColumns)
@@ -112,7 +118,7 @@ struct BlockRows {
     for (int index = 0, member = 0, head = 0; index < stride; ++index) {
       const Convoy::Leg& leg = party.legs[member];
       const Selection selections[2] = {{leg.position, leg.keys, leg.keys}};
-      rows[index] = {block.request, block.tokens.first + first_token + leg.token, block.kv_heads.begin * group + head};
+      rows[index] = {block.request, first_token + leg.token, block.kv_heads.begin * group + head};
       is_padding[index] = index >= real_rows;
       set_columns(problem, index, selections);
       if (index + 1 < real_rows && ++head == group) {
@@ -147,7 +153,7 @@ struct BlockRows {
     find_kept_queries(convoy, party, words, kept);
     for (int first = 0; first < stride; first += kLanes) {
       for (int word = 0; word < words; word += kLanes) {
-        blocked::pack_queries([&](int i) { return load(kept[first + i] + word); }, first, stride,
+        blocked::pack_queries([&](int i) { return load(kept[first + i] + word); }, first, stride, false,
                               packed + word * stride);
       }
     }
@@ -164,7 +170,7 @@ struct BlockRows {
         for (int word = 0; word * channels_per_word(run.operands) < round_up(run.width, kTwin); word += kLanes) {
           float* to = slice + (run.first_word + word) * stride;
           const auto load_row = [&](int i) { return load(words[i] + word); };
-          if (!is_streamed) blocked::pack_queries(load_row, first % stride, stride, to);
+          if (!is_streamed) blocked::pack_queries(load_row, first % stride, stride, is_band, to);
           for (int i = 0; is_streamed && i < at_once; ++i) store(to + i * kLanes, load_row(i));
         }
         for (int c = 0; is_streamed && digits::suit(problem, run) && c < run.width; c += digits::kBlock)
@@ -233,7 +239,7 @@ struct BlockRows {
       integer_scales[column] = scale * q_scale;
       slopes[column] = slope;
       positions[column] = selections[0].position;
-      tokens[column] = row.token - rows[0].token;
+      tokens[column] = row.token - first_token;
       for (int i = 0; i < 2; ++i) {
         begins[i][column] = selections[i].entries.begin;
         ends[i][column] = selections[i].entries.end;

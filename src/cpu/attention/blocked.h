@@ -27,16 +27,27 @@ constexpr int kFewRows = 16;
 using Shape = VectorEngine<Operands::kFloats>;
 
 // With too few rows to fill a block, there would be a load for each product. So each row then takes several adjacent
-// lanes, one for each of as many words of a key, and they are added at the end. This is how many.
+// lanes, one for each of as many words of a key, and they are added at the end. This is how many. A band takes one, as
+// its block does, since the order of a sum follows from it.
 constexpr int lanes_per_row(int vectors) { return min_of(max_of(Shape::kVectors / vectors, 1), kLanes / 2); }
+static_assert(lanes_per_row(kBlockRows / 2 / kLanes + 1) == 1);
+
+// Calls visit.template operator()<vectors of rows, lanes per row>() for a slice's panels.
+template <class Visitor>
+ATTNKIT_INLINE void with_panel(int stride, bool is_band, Visitor visit) {
+  with_count<Shape::kVectors>(stride / kLanes, [&]<int kVectors>() {
+    if constexpr (kVectors * kLanes % kBandRows == 0) {
+      if (is_band) return visit.template operator()<kVectors, 1>();
+    }
+    visit.template operator()<kVectors, lanes_per_row(kVectors)>();
+  });
+}
 
 // Packs kLanes words of the kLanes rows from `row` on.
 template <class LoadRow>
-void pack_queries(LoadRow load_row, int row, int stride, float* to) {
-  with_count<Shape::kVectors>(stride / kLanes, [&]<int kVectors>() {
-    constexpr int kWords = lanes_per_row(kVectors);
-    pack_panel<kWords>(load_row, to + row * kWords, stride * kWords);
-  });
+void pack_queries(LoadRow load_row, int row, int stride, bool is_band, float* to) {
+  with_panel(stride, is_band,
+             [&]<int, int kWords>() { pack_panel<kWords>(load_row, to + row * kWords, stride * kWords); });
 }
 
 // The two places from which a product can read keys: the buffer, as [key][word], or the cache itself.
@@ -137,10 +148,9 @@ ATTNKIT_INLINE void add_to_scores(const Sums (&sums)[kHeight][kVectors], const S
 }
 
 // A kStride of 0 stands for any.
-template <Operands kOperands, int kRowVectors, int kStride, class Keys>
+template <Operands kOperands, int kRowVectors, int kWords, int kStride, class Keys>
 [[gnu::flatten]] void score_panels(const ScoreStep& step, Keys keys, Prefetches& pending) {
   using Product = Engine<kOperands>;
-  constexpr int kWords = lanes_per_row(kRowVectors);
   constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? kTurnWords / 2 : kTurnWords / 4;
   const int64_t stride = kStride ? kStride : step.stride;
   Prefetches prefetches = pending;
@@ -159,10 +169,10 @@ template <Operands kOperands, int kRowVectors, int kStride, class Keys>
 template <Operands kOperands, class Keys>
 void score(const ScoreStep& step, Keys keys, Prefetches& pending) {
   constexpr int kPanel = Engine<kOperands>::kVectors;
-  if (step.stride == kBlockRows) return score_panels<kOperands, kPanel, kBlockRows>(step, keys, pending);
-  with_count<kPanel>(step.stride / kLanes, [&]<int kVectors>() {
+  if (step.stride == kBlockRows) return score_panels<kOperands, kPanel, 1, kBlockRows>(step, keys, pending);
+  with_panel(step.stride, step.is_band, [&]<int kVectors, int kWords>() {
     constexpr int kStride = kVectors < kPanel || kVectors * kLanes == kBlockRows ? kVectors * kLanes : 0;
-    score_panels<kOperands, kVectors, kStride>(step, keys, pending);
+    score_panels<kOperands, kVectors, kWords, kStride>(step, keys, pending);
   });
 }
 

@@ -17,11 +17,12 @@ class Worker {
 
   void run(const Task& task) {
     if (task.padding.size() > 0) return clear_padding(task);
+    if (task.block.band.size() == 0) return;
     block_.set(problem_, schedule_, task.block);
     heads_ = task.block.kv_heads;
     if (task.convoy.size() > 0) return run_convoy(task);
     choose_tiles();
-    second_stream_ = round_up(block_.entries[0].size(), kSegmentUnit);
+    second_stream_ = round_up(block_.entries[0].size(), tile_size_);
     segments_ = segment_count(int64_t{block_.entries[0].size()} + block_.entries[1].size(), task.block.row_blocks);
 
     const int parts = min_of(task.parts, segments_);
@@ -50,12 +51,7 @@ class Worker {
 
   // A place counts the block's entries through both streams. The second stream starts on a tile's boundary.
   int64_t segment_start(int segment) const {
-    return ceil_div(second_stream_ + block_.entries[1].size(), kSegmentUnit) * segment / segments_ * kSegmentUnit;
-  }
-
-  int64_t place_after(int64_t place) const {
-    place += tile_size_;
-    return place >= block_.entries[0].size() ? max_of(place, second_stream_) : place;
+    return ceil_div(second_stream_ + block_.entries[1].size(), tile_size_) * segment / segments_ * tile_size_;
   }
 
   void choose_tiles() {
@@ -145,7 +141,7 @@ class Worker {
       partial.clear();
       softmax_.start();
       for (const int64_t stop = segment_start(segments.begin + done); place < stop; current ^= 1) {
-        place = place_after(place);
+        place += tile_size_;
         Prefetches prefetches = fetch(place, end, fetched_[current ^ 1]);
         if (place >= end && segments.size() == segments_) fetch_outputs(prefetches);
         consume(fetched_[current], partial, prefetches);
@@ -232,6 +228,7 @@ class Worker {
             .row_scales = scales + slice * block_.columns,
             .scores = scores,
             .stride = block_.stride,
+            .is_band = block_.is_band,
             .first = run.first == 0};
   }
 

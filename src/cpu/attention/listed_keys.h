@@ -10,6 +10,8 @@ class ListedKeys {
  public:
   static constexpr int kMostTokens = 64;
 
+  ATTNKIT_INLINE ListedKeys() {}  // NOLINT(modernize-use-equals-default)
+
   // Whether the lists of the tokens in a block of `rows` query rows can be joined. Lists of single keys never are: that
   // would cost about as much as it saved.
   static bool can_join(const AttentionProblem& problem, int rows);
@@ -45,7 +47,9 @@ class ListedKeys {
   KeySpan span_;
   int first_token_;
   int query_count_;
-  Query queries_[kMostTokens];
+  union {
+    Query queries_[kMostTokens];  // left to set(), which most calls never need
+  };
   Range common_;  // what every token's range holds
   Range planes_;
   int count_;

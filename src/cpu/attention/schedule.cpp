@@ -1,6 +1,7 @@
 #include "cpu/attention/schedule.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "cpu/attention/convoy.h"
 #include "cpu/attention/listed_keys.h"
@@ -10,6 +11,7 @@ namespace {
 
 constexpr int kSharedPartialsPerThread = 8;
 constexpr int kPaddingTokensPerTask = 64;
+constexpr int kRowsWorthOfBand = 4;  // converting keys that a neighbour has fetched
 
 // In multiply-adds: about what it costs to wake a thread.
 constexpr double kLeastTask = 1 << 19;
@@ -24,12 +26,14 @@ class RowCut {
   int64_t blocks() const { return groups_ * ceil_div(rows_, kBlockRows); }
   int widest() const { return static_cast<int>(min_of<int64_t>(rows_, kBlockRows)); }
 
-  void locate(int64_t index, Block& block) const {
+  void locate(int64_t index, int band, int bands, Block& block) const {
     const int64_t per_group = ceil_div(rows_, kBlockRows);
     const int64_t first = index % per_group * kBlockRows;
     block.first_row = index / per_group * rows_ + first;
     block.rows = static_cast<int>(min_of<int64_t>(rows_ - first, kBlockRows));
     block.row_blocks = blocks();
+    const int band_rows = block.rows > kBlockRows / 2 ? kBlockRows / bands : kBlockRows;
+    block.band = intersect({band * band_rows, (band + 1) * band_rows}, {0, block.rows});
   }
 
  private:
@@ -55,9 +59,48 @@ int64_t row_tasks(const RowCut& cut, const Schedule::Share& share) {
   return ceil_div<int64_t>(cut.blocks(), max_of(share.convoy_tokens, 1));
 }
 
+int64_t computing_tasks(const AttentionProblem& problem, const RowCut& cut, const Schedule::Share& share) {
+  return row_tasks(cut, share) * ceil_div(problem.kv_heads, share.heads_per_block) * share.bands * share.parts;
+}
+
 // The multiply-adds of one KV head of one block, with an allowance for reading keys and for starting.
 double head_cost(const AttentionProblem& problem, const RowCut& cut, int keys) {
   return (cut.widest() + double{kRowsWorthOfReading}) * (keys + 32.0) * (problem.key_width + problem.value_width);
+}
+
+// How large a request's tasks may be.
+struct Grain {
+  double most;
+  double most_if_ragged;  // if the last round of tasks would leave many threads idle
+  double share;           // of all the work, for each thread
+
+  // The rounds that it would take to do the call's work in tasks of this cost.
+  double rounds(double cost) const { return std::ceil(share / cost - 0.01); }
+  bool allows(double cost) const {
+    return cost <= most && (cost <= most_if_ragged || rounds(cost) * cost <= 1.1 * share);
+  }
+};
+
+// Cuts a request finer, in the cheapest ways first: fewer heads read memory in shorter spans, and each band converts
+// the keys again. Every task of a cut tree needs one of the shared partials.
+void refine(const AttentionProblem& problem, const RowCut& cut, int keys, const Grain& grain, int64_t partials,
+            Schedule::Share& share) {
+  const auto tasks = [&] { return computing_tasks(problem, cut, share); };
+  const auto cost = [&] { return head_cost(problem, cut, keys) * share.heads_per_block / share.parts; };
+  const auto too_large = [&] { return !grain.allows(cost()); };
+  const auto may_double = [&] { return share.parts == 1 || 2 * tasks() <= partials; };
+  while (too_large() && share.parts < segment_count(keys, cut.blocks()) && 2 * tasks() <= partials) share.parts *= 2;
+  while (too_large() && share.heads_per_block > 1 && may_double())
+    share.heads_per_block = ceil_div(share.heads_per_block, 2);
+  // Bands add work, so they must save more time than that.
+  const auto longest = [&](int bands) {
+    return grain.rounds(cost() / bands) * (kBlockRows / bands + kRowsWorthOfBand);
+  };
+  int best = 1;
+  for (int bands = 2; bands <= kBlockRows / kBandRows && cut.widest() > kBlockRows / 2 && too_large(); bands *= 2) {
+    if ((share.parts == 1 || bands * tasks() <= partials) && longest(bands) < longest(best)) best = bands;
+  }
+  share.bands = best;
 }
 
 }  // namespace
@@ -71,9 +114,10 @@ int segment_count(int64_t keys, int64_t row_blocks) {
   constexpr int64_t kShortest = 256;  // below this, merging costs too much
   int segments = 1;
   for (; segments < kMaxSegments; segments *= 2) {
+    // The last two doublings serve only the largest machines, so they must cost the others next to nothing.
+    const int64_t shortest = row_blocks * segments < kMaxSegments / 4 ? kShortest : 4 * kShortest;
     const bool feeds_threads = row_blocks < kManyRowBlocks && row_blocks * segments < kMaxSegments;
-    const bool worth_merging = keys / segments >= 2 * kShortest;
-    if (keys / segments <= kLongest && !(feeds_threads && worth_merging)) break;
+    if (keys / segments <= kLongest && !(feeds_threads && keys / segments >= 2 * shortest)) break;
   }
   return segments;
 }
@@ -93,7 +137,7 @@ Schedule::Regions Schedule::lay_out(const AttentionProblem& problem, int threads
 
 Schedule::Schedule(const AttentionProblem& problem, const Summaries& summaries, const PlanEntry* entries, int threads,
                    const Regions& regions, const Workspace& workspace)
-    : problem_(problem), summaries_(summaries), regions_(regions), workspace_(workspace) {
+    : problem_(problem), summaries_(summaries), regions_(regions), workspace_(workspace), threads_(threads) {
   if (!entries || problem.has_holes() || ListedKeys::can_join(problem, kBlockRows)) {
     order_requests(problem, &summaries, workspace.get(regions.entries));
     entries = workspace.get(regions.entries);
@@ -114,9 +158,11 @@ Schedule::Schedule(const AttentionProblem& problem, const Summaries& summaries, 
     const TokenSpan tokens = problem.queries.span(request);
     const bool apart = entries[i].tokens_apart != 0;
     const RowCut cut(problem, tokens.used, apart);
-    Share share{tasks_, request,  entries[i].heads_apart ? 1 : most_heads_per_block(problem, cut.widest()),
-                1,      partials, apart};
-    const auto blocks = [&] { return row_tasks(cut, share) * ceil_div(problem.kv_heads, share.heads_per_block); };
+    Share share{.first_task = tasks_,
+                .request = request,
+                .heads_per_block = entries[i].heads_apart ? 1 : most_heads_per_block(problem, cut.widest()),
+                .first_partial = partials,
+                .tokens_apart = apart};
 
     // Tasks shrink as the work runs out, so that the threads finish together.
     const double grain = max_of(max_of(remaining / 2, total / 16) / threads, kLeastTask);
@@ -129,20 +175,14 @@ Schedule::Schedule(const AttentionProblem& problem, const Summaries& summaries, 
       share.convoy_tokens = ceil_div(tokens.used, ceil_div(tokens.used, static_cast<int>(fitting)));
       share.heads_per_block = 1;
     }
-    const auto too_large = [&] {
-      return threads > 1 && share.convoy_tokens == 0 &&
-             head_cost(problem, cut, keys) * share.heads_per_block > grain * share.parts;
-    };
-    const auto fits = [&](int64_t parts) { return blocks() * parts <= regions.shared_count - partials; };
-    while (too_large() && share.parts < segment_count(keys, cut.blocks()) && fits(int64_t{2} * share.parts)) {
-      share.parts *= 2;
+    if (threads > 1 && share.convoy_tokens == 0) {
+      const double later = remaining - request_cost(cut, keys);
+      const Grain sizes{grain, max_of((later / 2 + total / 8) / threads, kLeastTask), total / threads};
+      refine(problem, cut, keys, sizes, regions.shared_count - partials, share);
     }
-    while (too_large() && share.heads_per_block > 1 && (share.parts == 1 || fits(int64_t{2} * share.parts))) {
-      share.heads_per_block = ceil_div(share.heads_per_block, 2);
-    }
-
-    if (share.parts > 1) partials += static_cast<int>(blocks() * share.parts);
-    tasks_ += blocks() * share.parts + ceil_div(tokens.owned - tokens.used, kPaddingTokensPerTask);
+    const int64_t computing = computing_tasks(problem, cut, share);
+    if (share.parts > 1) partials += static_cast<int>(computing);
+    tasks_ += computing + ceil_div(tokens.owned - tokens.used, kPaddingTokensPerTask);
     remaining -= request_cost(cut, keys);
     workspace.get(regions.shares)[i] = share;
   }
@@ -164,7 +204,7 @@ bool Schedule::take(Task& task) {
   const RowCut cut(problem_, tokens.used, share.tokens_apart);
   task = {.block = {.request = share.request, .tokens = tokens}};
   const int64_t by_rows = row_tasks(cut, share);
-  const int64_t computing = by_rows * ceil_div(problem_.kv_heads, share.heads_per_block) * share.parts;
+  const int64_t computing = computing_tasks(problem_, cut, share);
   if (index >= computing) {
     const int first = tokens.used + static_cast<int>(index - computing) * kPaddingTokensPerTask;
     task.padding = {first, min_of(first + kPaddingTokensPerTask, tokens.owned)};
@@ -174,15 +214,20 @@ bool Schedule::take(Task& task) {
   task.part = static_cast<int>(index % share.parts);
   if (share.parts > 1) task.first_partial = share.first_partial + static_cast<int>(index) - task.part;
   index /= share.parts;
-  // Neighbouring tasks read the same KV heads, and under a causal mask the last rows take longest.
-  const int first_head = static_cast<int>(index / by_rows) * share.heads_per_block;
+  const auto band = static_cast<int>(index % share.bands);
+  index /= share.bands;
+  // Under a causal mask the last rows take longest, so they go first. Neighbouring tasks read the same KV heads, unless
+  // the last head's longest would then end long after the others.
+  const int by_heads = ceil_div(problem_.kv_heads, share.heads_per_block);
+  const bool head_by_head = by_rows >= int64_t{4} * threads_;
+  const int first_head = static_cast<int>(head_by_head ? index / by_rows : index % by_heads) * share.heads_per_block;
   task.block.kv_heads = {first_head, min_of(first_head + share.heads_per_block, problem_.kv_heads)};
-  index = by_rows - 1 - index % by_rows;
+  index = by_rows - 1 - (head_by_head ? index % by_rows : index / by_heads);
   if (share.convoy_tokens > 0) {
     index *= share.convoy_tokens;
     task.convoy = intersect({static_cast<int>(index), static_cast<int>(index) + share.convoy_tokens}, {0, tokens.used});
   }
-  cut.locate(index, task.block);
+  cut.locate(index, band, share.bands, task.block);
   return true;
 }
 

@@ -2,8 +2,8 @@
 //
 // A request's query rows are cut into blocks, and a block's keys into a power of two of segments whose results merge
 // as a binary tree. Both cuts follow from the request's own shape, mask and lists, and they fix the arithmetic. The
-// thread count and the rest of the batch decide only how many KV heads a task takes, and whether it takes the whole
-// tree or a subtree.
+// thread count and the rest of the batch decide only how many KV heads a task takes, whether it takes the whole tree or
+// a subtree, and whether all the block's rows or a band of them.
 #pragma once
 
 #include <atomic>
@@ -14,7 +14,8 @@
 namespace attnkit::cpu {
 
 constexpr int kBlockRows = 64;
-constexpr int kTreeLevels = 9;
+constexpr int kBandRows = 16;  // only a block that is over half full is cut into bands
+constexpr int kTreeLevels = 11;
 constexpr int kMaxSegments = 1 << (kTreeLevels - 1);
 
 // A request with this many blocks of rows needs no cut of its keys to keep threads busy.
@@ -51,6 +52,7 @@ struct Block {
   int64_t first_row = 0;
   int rows = 0;
   int64_t row_blocks = 0;
+  Range band;  // the rows to compute. They walk the whole block's keys, and so get the same bits
 };
 
 struct Task {
@@ -74,6 +76,7 @@ class Schedule {
     int request = 0;
     int heads_per_block = 1;
     int parts = 1;
+    int bands = 1;
     int first_partial = 0;
     bool tokens_apart = false;
     int convoy_tokens = 0;
@@ -115,6 +118,7 @@ class Schedule {
   const Summaries& summaries_;
   const Regions& regions_;
   const Workspace& workspace_;
+  int threads_;
   int64_t tasks_ = 0;
   int workers_ = 1;
   alignas(kCacheLine) std::atomic<int64_t> next_ = 0;

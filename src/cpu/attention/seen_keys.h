@@ -10,6 +10,8 @@ class SeenKeys {
  public:
   static constexpr int kMostTokens = 64;
 
+  ATTNKIT_INLINE SeenKeys() {}  // NOLINT(modernize-use-equals-default)
+
   // For the request's tokens `which`. All of `kv_heads` must see the same keys.
   void set(const Stream& stream, const MaskSummary& summary, int request, const TokenSpan& tokens, Range which,
            Range kv_heads);
@@ -31,7 +33,9 @@ class SeenKeys {
 
   KeyWord word(int index) const;
 
-  Query queries_[kMostTokens];
+  union {
+    Query queries_[kMostTokens];  // left to set(), which most calls never need
+  };
   int query_count_;
   int planes_;
   int64_t plane_pitch_;

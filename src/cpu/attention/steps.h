@@ -15,6 +15,7 @@ struct ScoreStep {
   const float* row_scales;
   float* scores;
   int stride;  // the slice's rows, with padding
+  bool is_band;
   bool first;
 };
 

@@ -8,9 +8,6 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 constexpr int kMaxTile = 96;
 
-// Segments start at multiples of this, which every tile size divides.
-constexpr int kSegmentUnit = 192;
-
 // The products and the softmax work on whole groups of keys. This is a multiple of every group's size.
 constexpr int kKeyGroups = 24;
 

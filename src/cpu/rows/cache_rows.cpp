@@ -6,16 +6,15 @@ namespace attnkit {
 namespace {
 
 // Enough work to be worth waking a thread for, so that a small decode step stays on the caller's.
-constexpr int64_t kChannelsPerItem = 1 << 15;
+constexpr int64_t kLeastChannels = 1 << 15;
 
 template <class Problem>
 void for_all_tokens(const CpuCall& call, const Problem& problem, int width, void (*kernel)(const Problem&, int, int)) {
   const int threads = cpu::thread_count(call);
   if (call.context.stage != Stage::kRun) return;
-  const int64_t step = ceil_div(kChannelsPerItem, int64_t{problem.heads} * width);
-  cpu::parallel_for(call, threads, ceil_div(problem.tokens, step), [&](int64_t item, int /*worker*/) {
-    const int64_t begin = item * step;
-    kernel(problem, static_cast<int>(begin), static_cast<int>(min_of<int64_t>(begin + step, problem.tokens)));
+  const int64_t least = ceil_div(kLeastChannels, int64_t{problem.heads} * width);
+  cpu::parallel_ranges(call, threads, problem.tokens, least, [&](int64_t begin, int64_t end, int /*worker*/) {
+    kernel(problem, static_cast<int>(begin), static_cast<int>(end));
   });
 }
 

@@ -5,7 +5,7 @@
 namespace attnkit {
 
 CallInfo run(const CpuCall& call, const MergeProblem& problem) {
-  constexpr int64_t kChannelsPerItem = 1 << 15;
+  constexpr int64_t kLeastChannels = 1 << 15;
   const cpu::KernelSet set = cpu::kernel_set(call);
   const int threads = cpu::thread_count(call);
   const CallInfo info{cpu::kernel_name<"merge">(set)};
@@ -13,10 +13,10 @@ CallInfo run(const CpuCall& call, const MergeProblem& problem) {
 
   const auto kernel = ATTNKIT_KERNEL(set, cpu::merge_tokens);
   const int64_t tokens = int64_t{problem.requests} * problem.tokens;
-  const int64_t step = ceil_div(kChannelsPerItem / problem.parts, int64_t{problem.heads} * problem.width);
-  cpu::parallel_for(call, threads, ceil_div(tokens, step), [&](int64_t item, int /*worker*/) {
+  const int64_t least = ceil_div(kLeastChannels / problem.parts, int64_t{problem.heads} * problem.width);
+  cpu::parallel_ranges(call, threads, tokens, least, [&](int64_t begin, int64_t end, int /*worker*/) {
     const FloatMode mode(Subnormals::kFlushed);
-    kernel(problem, item * step, min_of((item + 1) * step, tokens));
+    kernel(problem, begin, end);
   });
   return info;
 }

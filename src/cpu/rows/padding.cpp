@@ -6,7 +6,7 @@
 namespace attnkit {
 namespace {
 
-constexpr int64_t kItemBytes = 1 << 20;
+constexpr int64_t kLeastBytes = 256 << 10;
 // A result of this size will have left the caches before anything reads it.
 constexpr int64_t kStreamingBytes = 32 << 20;
 
@@ -31,11 +31,11 @@ CallInfo run(const CpuCall& call, const PaddingProblem& problem) {
 
   const int64_t rows = problem.moved_rows();
   const int64_t row_bytes = problem.runs.bytes * problem.runs.count;
-  const int64_t item_rows = ceil_div(kItemBytes, max_of<int64_t>(row_bytes, cpu::kCacheLine));
+  const int64_t least = ceil_div(kLeastBytes, max_of<int64_t>(row_bytes, cpu::kCacheLine));
   const bool streams = rows * row_bytes >= kStreamingBytes;
   const auto kernel = ATTNKIT_KERNEL(set, cpu::move_rows);
-  cpu::parallel_for(call, cpu::thread_count(call), ceil_div(rows, item_rows), [&](int64_t item, int /*worker*/) {
-    kernel(problem, starts, item * item_rows, min_of((item + 1) * item_rows, rows), streams);
+  cpu::parallel_ranges(call, cpu::thread_count(call), rows, least, [&](int64_t begin, int64_t end, int /*worker*/) {
+    kernel(problem, starts, begin, end, streams);
   });
   return info;
 }
@@ -49,14 +49,18 @@ CallInfo run(const CpuCall& call, const LaPreprocessProblem& problem) {
   for (const LaPreprocessProblem::Part& part : problem.parts) {
     if (part.batch == 0) continue;
     const int64_t token_bytes = int64_t{2} * part.heads * part.width;
-    const int64_t item_tokens = ceil_div(kItemBytes, token_bytes);
-    const int64_t per_entry = ceil_div(part.padded_tokens, item_tokens);
-    const bool streams = token_bytes * part.padded_tokens * part.batch >= kStreamingBytes / 3;
-    cpu::parallel_for(call, cpu::thread_count(call), part.batch * per_entry, [&](int64_t item, int /*worker*/) {
-      const int64_t begin = item % per_entry * item_tokens;
-      const int64_t end = min_of<int64_t>(begin + item_tokens, part.padded_tokens);
-      kernel(part, item / per_entry, static_cast<int>(begin), static_cast<int>(end), streams);
-    });
+    const int64_t tokens = part.padded_tokens;
+    const bool streams = token_bytes * tokens * part.batch >= kStreamingBytes / 3;
+    const auto transpose = [&](int64_t begin, int64_t end, int /*worker*/) {
+      for (int64_t entry = begin / tokens; entry * tokens < end; ++entry) {
+        const auto within = [&](int64_t edge) {
+          return static_cast<int>(clamp_to<int64_t>(edge - entry * tokens, 0, tokens));
+        };
+        kernel(part, entry, within(begin), within(end), streams);
+      }
+    };
+    cpu::parallel_ranges(call, cpu::thread_count(call), part.batch * tokens, ceil_div(kLeastBytes, token_bytes),
+                         transpose);
   }
   return info;
 }

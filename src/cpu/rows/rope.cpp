@@ -6,7 +6,7 @@
 namespace attnkit {
 namespace {
 
-constexpr int kChannelsPerItem = 1 << 15;
+constexpr int kLeastChannels = 1 << 15;
 
 template <cpu::KernelName kName, class Problem>
 CallInfo map_rows(const CpuCall& call, cpu::KernelSet set, const Problem& problem,
@@ -19,11 +19,10 @@ CallInfo map_rows(const CpuCall& call, cpu::KernelSet set, const Problem& proble
   if (call.context.stage != Stage::kRun) return info;
 
   const cpu::Workspace workspace(call, layout);
-  const int rows_per_item = kChannelsPerItem / rows.width;
-  cpu::parallel_for(call, threads, ceil_div(rows.count, rows_per_item), [&](int64_t item, int worker) {
-    const int first = static_cast<int>(item) * rows_per_item;
-    kernel(problem, {first, min_of(first + rows_per_item, rows.count)}, workspace.get(scratch, worker));
-  });
+  cpu::parallel_ranges(
+      call, threads, rows.count, kLeastChannels / rows.width, [&](int64_t begin, int64_t end, int worker) {
+        kernel(problem, {static_cast<int>(begin), static_cast<int>(end)}, workspace.get(scratch, worker));
+      });
   return info;
 }
 

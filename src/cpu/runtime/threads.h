@@ -35,4 +35,17 @@ void parallel_for(const CpuCall& call, int workers, int64_t items, const Body& b
   });
 }
 
+// Calls body(begin, end, worker) for equal ranges that make up 0 to count, as many for each worker. They have about
+// `least` or more, which should be worth waking a thread for.
+template <class Body>
+void parallel_ranges(const CpuCall& call, int workers, int64_t count, int64_t least, const Body& body) {
+  constexpr int64_t kMostPerWorker = 32;
+  int64_t ranges = min_of(ceil_div(count, least), kMostPerWorker * workers);
+  if (ranges > workers) ranges -= ranges % workers;
+  parallel_for(call, workers, ranges, [&](int64_t range, int worker) {
+    const auto edge = [&](int64_t i) { return i * (count / ranges) + min_of(i, count % ranges); };
+    body(edge(range), edge(range + 1), worker);
+  });
+}
+
 }  // namespace attnkit::cpu
