@@ -7,7 +7,7 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 constexpr int kTwin = 2 * kLanes;
 
-enum class Scales : uint8_t { kNone, kPerKey, kPerChannel, kPerGroup };
+enum class Scales : uint8_t { kNone, kPerKey, kPerChannel, kPerGroup, kInWeights };
 
 constexpr int kMaxBlockHeads = kBlockRows / padded_rows(1);
 
@@ -179,6 +179,34 @@ struct GroupReader {
   }
 };
 
+// ggml's values without their scales, which go into the weights instead: with short vectors, that takes fewer products.
+// A twin of nibbles is the two halves of some bytes, left where they are cheapest to convert.
+template <Nibbles kNibbles>
+struct UnscaledReader {
+  static constexpr bool kWhole = kNibbles == Nibbles::kNone;
+  static constexpr DType kType = DType::kInt8;
+  static constexpr Scales kScales = Scales::kInWeights;
+  static constexpr int kTwinBytes = GroupReader<kType, kNibbles, true>::kTwinBytes;
+  static constexpr int kBlockTwins = kGgmlBlock / kTwin;
+  static constexpr float kUnits[2] = {kWhole ? 1 : 0x1p-28F, kWhole ? 1 : 0x1p-4F};
+  static constexpr int kHalvesApart = kWhole ? kLanes : kGgmlBlock / 2;
+
+  ATTNKIT_INLINE static int64_t channel(int64_t twin) {
+    return kWhole ? twin * kTwin : twin / kBlockTwins * kGgmlBlock + twin % kBlockTwins * kLanes;
+  }
+  ATTNKIT_INLINE static Place place(const HeadCodes& codes, int64_t twin, int64_t row) {
+    return {row + codes.vector_offsets[channel(twin) / kLanes]};
+  }
+
+  ATTNKIT_INLINE static Twin floats(KeyRow key, const Place& at) {
+    const char* from = key.codes + at.first;
+    if constexpr (kWhole) return {load<kType>(from), load<kType>(from + kLanes)};
+    // Flipping a nibble's top bit takes away its offset of 8.
+    const Words both = bits_as<Words>(load_int8(from)) ^ 0xFFFFFF88;
+    return {to_floats(bits_as<Ints>(both << 28)), to_floats(bits_as<Ints>(both & ~15U))};
+  }
+};
+
 // What makes up for load_small_float8, as part of the scales.
 ATTNKIT_INLINE float code_unit(DType type) { return type == DType::kFloat8E4M3 ? kSmallFloat8Scale : 1; }
 
@@ -188,13 +216,17 @@ ATTNKIT_INLINE Floats powers_of_two(Words bytes) {
 }
 
 // Calls visit(reader) with the Reader for these codes.
-template <class Visitor>
+template <bool kUnscaled = false, class Visitor>
 ATTNKIT_INLINE void with_reader(const Codes& codes, Visitor visit) {
+  const auto visit_ggml = [&]<DType kType, Nibbles kNibbles>() {
+    visit(std::conditional_t<kUnscaled, UnscaledReader<kNibbles>, GroupReader<kType, kNibbles, true>>{});
+  };
   if (codes.scales == Scales::kPerGroup) {
-    if (codes.nibbles == Nibbles::kInt4Halves) return visit(GroupReader<DType::kUInt8, Nibbles::kInt4Halves, true>{});
+    if (codes.nibbles == Nibbles::kInt4Halves)
+      return visit_ggml.template operator()<DType::kUInt8, Nibbles::kInt4Halves>();
     if (codes.nibbles == Nibbles::kFloat4Pairs)
       return visit(GroupReader<DType::kUInt8, Nibbles::kFloat4Pairs, false>{});
-    if (codes.type == DType::kInt8) return visit(GroupReader<DType::kInt8, Nibbles::kNone, true>{});
+    if (codes.type == DType::kInt8) return visit_ggml.template operator()<DType::kInt8, Nibbles::kNone>();
     return visit(GroupReader<DType::kFloat8E4M3, Nibbles::kNone, false>{});
   }
   with_type(codes.type, [&]<DType kType>() {

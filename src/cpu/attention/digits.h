@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/attention/streamed.h"
+#include "cpu/isa/bytes.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA::digits {
 
@@ -14,9 +15,16 @@ constexpr int kSteps = kBlock / kLanes;  // each is kLanes channels
 constexpr int kRowLanes = kLanes / kRows;
 constexpr float kLargest = 127 << 8;  // so a query that was rounded to Q8_0 stays exact
 
+// AVX2 has no dot product of bytes. Keys are widened to 16 bits there, and the queries' integers stay whole, unless the
+// products are so small that they can be added in 16 bits.
+constexpr bool kRuns = kHasByteDot || kThisSet == KernelSet::kAvx2;
+constexpr bool in_shorts(Nibbles nibbles, bool rounded) {
+  return !kHasByteDot && !(rounded && nibbles != Nibbles::kNone);
+}
+
 // A block of a slice's queries. It takes the place of their floats.
 struct Queries {
-  Words high[kSteps];
+  Words high[kSteps];  // in shorts: the first half of each step's channels, and the second
   Words low[kSteps];
   Ints start;  // takes away what the keys' offset will add
   Floats step;
@@ -24,19 +32,22 @@ struct Queries {
 static_assert(sizeof(Queries) <= sizeof(float) * kRows * kBlock);
 
 // What is added to a code before it is multiplied.
-ATTNKIT_INLINE constexpr uint32_t offset_of(Nibbles nibbles) { return nibbles == Nibbles::kNone ? kByteDotBias : 8; }
+ATTNKIT_INLINE constexpr uint32_t offset_of(Nibbles nibbles) {
+  return nibbles != Nibbles::kNone ? 8 : kHasByteDot ? kByteDotBias : 0;
+}
 
 // float32 queries keep all their bits.
 inline bool suit(const AttentionProblem& problem, const Run& run) {
   const RowPart& keys = problem.streams[0].keys.main;
-  return kHasByteDot && (problem.compute_type != DType::kFloat32 || problem.quantises_q) && problem.stream_count == 1 &&
+  return kRuns && (problem.compute_type != DType::kFloat32 || problem.quantises_q) && problem.stream_count == 1 &&
          problem.q.dtype != DType::kInt8 && run.direct && run.part == kMain && run.operands == Operands::kFloats &&
          keys.width % kBlock == 0 &&
          (keys.scales_among_codes() || (keys.codes.dtype == DType::kInt8 && run.scales == Scales::kPerKey));
 }
 
 // From [vector][row][lane].
-inline void pack(float* block, Nibbles nibbles) {
+inline void pack(float* block, Nibbles nibbles, bool rounded) {
+  const bool shorts = in_shorts(nibbles, rounded);
   Queries packed{};
   for (int row = 0; row < kRows; ++row) {
     const auto channels = [&](int step) { return load(block + (step * kRows + row) * kLanes); };
@@ -50,13 +61,25 @@ inline void pack(float* block, Nibbles nibbles) {
     packed.step = lane_indices() / kRowLanes == row ? splat(largest / kLargest + sum_lanes(spoilt)) : packed.step;
     for (int step = 0; largest > 0 && step < kSteps; ++step) {
       const auto whole = bits_as<Words>(round_to_ints(channels(step) / largest * kLargest));
-      store_uint8(reinterpret_cast<char*>(packed.high + step) + row * kLanes, (whole + 128) >> 8 & 0xFF);
-      store_uint8(reinterpret_cast<char*>(packed.low + step) + row * kLanes, whole & 0xFF);
+      char* high = reinterpret_cast<char*>(packed.high + step) + row * kLanes;
+      char* low = reinterpret_cast<char*>(packed.low + step) + row * kLanes;
+      if (shorts) {
+        char halves[2][kLanes];
+        store_uint16(halves, whole & 0xFFFF);
+        memcpy(high, halves[0], kLanes);
+        memcpy(low, halves[1], kLanes);
+      } else {
+        store_uint8(high, (whole + 128) >> 8 & 0xFF);
+        store_uint8(low, whole & 0xFF);
+      }
     }
   }
-  const Words offsets = Words{} + offset_of(nibbles) * 0x01010101;
-  for (int step = 0; step < kSteps; ++step)
-    packed.start -= dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
+  const Words offsets = Words{} + offset_of(nibbles) * (shorts ? 0x00010001 : 0x01010101);
+  for (int step = 0; step < kSteps; ++step) {
+    packed.start -=
+        shorts ? dot_shorts(offsets, packed.high[step], dot_shorts(offsets, packed.low[step], Ints{}))
+               : dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
+  }
   memcpy(block, &packed, sizeof packed);
 }
 
@@ -67,13 +90,89 @@ ATTNKIT_INLINE Words read_bytes(const char* from, int step) {
   return kNibbles == Nibbles::kNone ? bytes ^ kByteDotBias * 0x01010101U : bytes >> step * kLanes / 16 * 4 & 0x0F0F0F0F;
 }
 
+// One block of each of kKeys keys. `offsets` has the place of each step in a row.
+template <Nibbles kNibbles, bool kGgml>
+struct Blocks {
+  static constexpr int kKeys = kRegisters / 4;
+  const char* const (&rows)[kKeys];
+  const int64_t* offsets;
+
+  ATTNKIT_INLINE const char* at(int key, int step) const {
+    return rows[key] + (kGgml ? offsets[0] + step * kLanes % (kNibbles == Nibbles::kNone ? 32 : 16) : offsets[step]);
+  }
+
+  // Each stage takes all the keys, or one key's chain of dependent instructions would clog the scheduler.
+  ATTNKIT_INLINE static void for_keys(auto stage) {
+    ATTNKIT_UNROLL
+    for (int key = 0; key < kKeys; ++key) stage(key);
+  }
+
+  // kRounded says that every low digit is 0, and the dots are then those of the high ones.
+  template <bool kRounded>
+  ATTNKIT_INLINE void dot_digits(const Queries& queries, Ints (&high)[kKeys]) const {
+    Ints low[kKeys];
+    for_keys([&](int key) {
+      high[key] = kRounded ? queries.start >> 8 : Ints{};
+      low[key] = queries.start;
+    });
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kSteps; ++i) {
+      for_keys([&](int key) {
+        const Words bytes = read_bytes<kNibbles>(at(key, i), i);
+        high[key] = pinned(dot_bytes(bytes, queries.high[i], high[key]));
+        if constexpr (!kRounded) low[key] = pinned(dot_bytes(bytes, queries.low[i], low[key]));
+      });
+    }
+    if constexpr (!kRounded) for_keys([&](int key) { high[key] = pinned(high[key] * 256 + low[key]); });
+  }
+
+  // The same for rounded queries and nibbles, whose sums fit 16 bits.
+  ATTNKIT_INLINE void dot_nibbles(const Queries& queries, Ints (&dots)[kKeys]) const {
+    Shorts sums[kKeys];
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kSteps; ++i) {
+      for_keys([&](int key) {
+        const Shorts products = multiply_bytes(read_bytes<kNibbles>(at(key, i), i), queries.high[i]);
+        sums[key] = pinned(i == 0 ? products : sums[key] + products);
+      });
+    }
+    for_keys(
+        [&](int key) { dots[key] = dot_shorts(bits_as<Words>(sums[key]), splat(0x00010001U), queries.start >> 8); });
+  }
+
+  // Each key is widened once, into memory, from where a load broadcasts it for nothing.
+  ATTNKIT_INLINE void widen(Words (&wide)[kKeys][kSteps / 2]) const {
+    for_keys([&](int key) {
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kSteps / 2; ++i) {
+        const Words codes = load_int8_as_shorts(at(key, 2 * i));
+        wide[key][i] = kNibbles == Nibbles::kNone ? codes : codes >> i * kTwin / 16 * 4 & 0x000F000F;
+      }
+    });
+  }
+
+  ATTNKIT_INLINE static void dot_widened(const Queries& queries, const char* wide, Ints (&dots)[kKeys]) {
+    ATTNKIT_UNROLL
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const Words query = in_register(i % 2 == 0 ? queries.high[i / 2] : queries.low[i / 2]);
+      for_keys([&](int key) {
+        const auto codes = bits_as<Words>(broadcast<kRowLanes>(wide + 2 * kBlock * key + kLanes * i));
+        dots[key] = pinned(dot_shorts(codes, query,
+                                      i > 0                        ? dots[key]
+                                      : kNibbles == Nibbles::kNone ? Ints{}
+                                                                   : queries.start));
+      });
+    }
+  }
+};
+
 constexpr int by_key_then_row(int lane) { return lane % kRows * kRowLanes + lane / kRows; }
 
-// kRounded says that every low digit is 0.
 template <class Reader, Nibbles kNibbles, bool kRounded = false>
 [[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
-  constexpr int kKeys = kRegisters / 4;
   constexpr bool kGgml = Reader::kScales == Scales::kPerGroup;
+  using Block = Blocks<kNibbles, kGgml>;
+  constexpr int kKeys = Block::kKeys;
   const Codes& keys = step.keys;
   const int64_t blocks = keys.vectors / kSteps;
   const auto visit = [&](Range range, int64_t head, int64_t slice, streamed::Pace& pace) ATTNKIT_INLINE_LAMBDA {
@@ -89,28 +188,18 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
         pace.keep<kKeys * kBlock / kTwin * Reader::kTwinBytes>();
         const auto& queries = *reinterpret_cast<const Queries*>(packed);
         const int64_t* offsets = codes.vector_offsets + block * kSteps;
-        // Each stage takes all the keys, or one key's chain of dependent instructions would clog the scheduler.
-        const auto for_keys = [&](auto stage) ATTNKIT_INLINE_LAMBDA {
-          ATTNKIT_UNROLL
-          for (int key = 0; key < kKeys; ++key) stage(key);
-        };
+        const Block part{rows, offsets};
         Ints high[kKeys];
-        Ints low[kKeys];
-        for_keys([&](int key) {
-          high[key] = kRounded ? queries.start >> 8 : Ints{};
-          low[key] = queries.start;
-        });
-        ATTNKIT_UNROLL
-        for (int i = 0; i < kSteps; ++i) {
-          const int64_t offset = kGgml ? offsets[0] + i * kLanes % (kNibbles == Nibbles::kNone ? 32 : 16) : offsets[i];
-          for_keys([&](int key) {
-            const Words bytes = read_bytes<kNibbles>(rows[key] + offset, i);
-            high[key] = pinned(dot_bytes(bytes, queries.high[i], high[key]));
-            if constexpr (!kRounded) low[key] = pinned(dot_bytes(bytes, queries.low[i], low[key]));
-          });
+        if constexpr (in_shorts(kNibbles, kRounded)) {
+          Words wide[kKeys][kSteps / 2];
+          part.widen(wide);
+          part.dot_widened(queries, opaque(reinterpret_cast<const char*>(wide)), high);
+        } else if constexpr (kHasByteDot) {
+          part.template dot_digits<kRounded>(queries, high);
+        } else {
+          part.dot_nibbles(queries, high);
         }
-        if constexpr (!kRounded) for_keys([&](int key) { high[key] = pinned(high[key] * 256 + low[key]); });
-        for_keys([&](int key) {
+        Block::for_keys([&](int key) {
           Floats unit = kRounded ? queries.step * 256 : queries.step;
           if constexpr (kGgml) unit *= codes.scale_values[load_as<uint16_t>(rows[key] + offsets[0] - 2)];
           sums[key] = multiply_add(to_floats(high[key]), unit, sums[key]);
@@ -131,12 +220,12 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
 
 template <DType kType, Nibbles kNibbles>
 void score_ggml(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
-  using Blocks = GroupReader<kType, kNibbles, true>;
-  (rounded ? score<Blocks, kNibbles, true> : score<Blocks, kNibbles>)(step, sweep, pending);
+  using Reader = GroupReader<kType, kNibbles, true>;
+  (rounded ? score<Reader, kNibbles, !in_shorts(kNibbles, true)> : score<Reader, kNibbles>)(step, sweep, pending);
 }
 
 inline void score(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
-  if constexpr (kHasByteDot) {
+  if constexpr (kRuns) {
     if (step.keys.scales == Scales::kPerKey) {
       score<Reader<DType::kInt8, Scales::kPerKey>, Nibbles::kNone>(step, sweep, pending);
     } else if (step.keys.nibbles == Nibbles::kNone) {

@@ -74,7 +74,7 @@ class Worker {
         static_cast<int>(max_of(stream.keys.main.bytes(problem_.key_width), stream.values.bytes(problem_.value_width)));
     const bool apart = heads_lie_apart(stream.values);
     const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
-    const int groups = streamed::kTurnBytes / key_bytes / streamed::kKeyGroup;
+    const int groups = (streamed::kTurnBytes + streamed::kTurnBytes / 8) / key_bytes / streamed::kKeyGroup;
     if (!apart) sweep_keys_ = clamp_to(groups * streamed::kKeyGroup, streamed::kKeyGroup, streamed::kTile);
     lead_ = int64_t{sweep_keys_} * key_bytes;
     // The scores pass over such rows twice as fast as prefetches do.

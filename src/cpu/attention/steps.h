@@ -54,14 +54,15 @@ ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visito
 }
 
 // A tile's products start from zero and join the running sums once, which keeps the rounding error of long sums low.
-template <int kRows, int kVectors>
+// Two vectors are kTwinPitch channels from the next two, and kHalvesApart from each other.
+template <int kTwinPitch = kTwin, int kHalvesApart = kLanes, int kRows, int kVectors>
 ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], const float* corrections, float* sums) {
   ATTNKIT_UNROLL
   for (int row = 0; row < kRows; ++row) {
     const Floats correction = splat(corrections[row]);
     ATTNKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      float* at = sums + row * kRunWidth + v * kLanes;
+      float* at = sums + row * kRunWidth + v / 2 * kTwinPitch + v % 2 * kHalvesApart;
       store(at, multiply_add(load(at), correction, pinned(tile[row][v])));
     }
   }

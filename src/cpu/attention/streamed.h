@@ -179,6 +179,21 @@ ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows,
   } while (rows < end);
 }
 
+// Multiplies some keys' weights by the scale of one of their blocks.
+ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* rows, Range keys, int64_t twin,
+                                  const float* weights, float* scaled) {
+  using Rows = float __attribute__((vector_size(kRows * sizeof(float))));
+  const int64_t offset = codes.offset + codes.vector_offsets[2 * twin] - 2;
+  for (int64_t first = keys.begin; first < keys.end; first += kKeyGroup) {
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kKeyGroup; ++i) {
+      const int64_t key = first + i;
+      const float scale = codes.scale_values[load_as<uint16_t>(rows[key] + offset)];
+      store_as(scaled + key * kRows, load_as<Rows>(weights + key * kRows) * scale);
+    }
+  }
+}
+
 // Between its turns a slice's sums wait in `held`, unrounded, so the sweep's shape does not show in a result.
 template <class Reader, int kUsed>
 [[gnu::flatten, gnu::noinline]] void weigh(const ValueStep& step, const Sweep& sweep, float* held,
@@ -205,20 +220,33 @@ template <class Reader, int kUsed>
     const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
       constexpr int kVectors = 2 * kTwins;
       float* own = held + (slice * twins + twin) * kUsed * kTwin;
+      const float* factors = weights + slice * kScorePitch;
+      if constexpr (Reader::kScales == Scales::kInWeights) {
+        if (twin % Reader::kBlockTwins == 0) scale_weights(codes, rows, keys, twin, factors, scaled);
+        factors = scaled;
+      }
       Floats sums[kUsed][kVectors];
       ATTNKIT_UNROLL
       for (int i = 0; i < kUsed * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
       }
-      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, keys, twin, weights + slice * kScorePitch, sums,
-                                  pace);
+      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, keys, twin, factors, sums, pace);
       if (keys.end < count) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
+        return;
+      }
+      const auto totals = [&](int64_t channel) {
+        return step.sums + channel / kRunWidth * step.run_pitch + slice * kRows * kRunWidth + channel % kRunWidth;
+      };
+      const float* corrections = step.corrections + slice * kLanes;
+      if constexpr (Reader::kScales == Scales::kInWeights) {
+        ATTNKIT_UNROLL
+        for (int i = 0; i < kUsed * kVectors; ++i) sums[i / kVectors][i % kVectors] *= Reader::kUnits[i % 2];
+        add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums, corrections,
+                                                                           totals(Reader::channel(twin)));
       } else {
-        const int64_t channel = twin * kTwin;
-        add_to_sums(sums, step.corrections + slice * kLanes,
-                    step.sums + channel / kRunWidth * step.run_pitch + slice * kRows * kRunWidth + channel % kRunWidth);
+        add_to_sums(sums, corrections, totals(twin * kTwin));
       }
     };
     constexpr int kTwins = min_of(kSums / 2 / kUsed, kRunWidth / kTwin);
@@ -230,7 +258,7 @@ template <class Reader, int kUsed>
 }
 
 inline void weigh(const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
-  with_reader(step.values, [&]<class Reader>(Reader) {
+  with_reader<(kTwin < kGgmlBlock)>(step.values, [&]<class Reader>(Reader) {
     with_used_rows<Reader>(sweep, [&]<int kUsed>() { weigh<Reader, kUsed>(step, sweep, held, pending); });
   });
 }
