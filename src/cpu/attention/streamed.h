@@ -76,8 +76,10 @@ ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pe
 template <class Reader, class Visitor>
 ATTNKIT_INLINE void with_used_rows(const Sweep& sweep, Visitor visit) {
   if constexpr (kSizeOf<Reader::kType> == 2) {
-    constexpr int kFew = kLanes < 16 ? 2 : 1;
-    if (sweep.rows <= kFew) return visit.template operator()<kFew>();
+    if (sweep.rows == 1) return visit.template operator()<1>();
+    if constexpr (kLanes < 16) {
+      if (sweep.rows == 2) return visit.template operator()<2>();
+    }
   }
   visit.template operator()<kRows>();
 }
