@@ -244,25 +244,7 @@ ATTNKIT_INLINE void with_reader(const Codes& codes, Visitor visit) {
 }
 
 // Between the order of channels and the split order.
-namespace order {
-template <int kHalf>
-constexpr int interleave(int lane) {
-  return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
-}
-}  // namespace order
-
-ATTNKIT_INLINE void split_twin(float* twin) {
-  const Floats low = load(twin);
-  const Floats high = load(twin + kLanes);
-  store(twin, shuffle<lanes::alternate<1, kLanes, 0>>(low, high));
-  store(twin + kLanes, shuffle<lanes::alternate<1, kLanes, 1>>(low, high));
-}
-
-ATTNKIT_INLINE void unsplit_twin(float* twin) {
-  const Floats even = load(twin);
-  const Floats odd = load(twin + kLanes);
-  store(twin, shuffle<order::interleave<0>>(even, odd));
-  store(twin + kLanes, shuffle<order::interleave<1>>(even, odd));
-}
+ATTNKIT_INLINE void split_twin(float* twin) { store_as(twin, split_alternate(load_as<Twin>(twin))); }
+ATTNKIT_INLINE void unsplit_twin(float* twin) { store_as(twin, join_alternate(load_as<Twin>(twin))); }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -83,7 +83,20 @@ constexpr int alternate(int i) {
   const int source = (i % kGroup / kUnit * 2 + kParity) * kUnit + i % kUnit;
   return i / kGroup * kGroup + source % kGroup + source / kGroup * kLanes;
 }
+template <int kHalf>
+constexpr int interleave(int i) {
+  return kHalf * kLanes / 2 + i / 2 + i % 2 * kLanes;
+}
 }  // namespace lanes
+
+// The even lanes and the odd lanes of two vectors laid end to end, and back.
+ATTNKIT_INLINE Twin split_alternate(Twin x) {
+  return {shuffle<lanes::alternate<1, kLanes, 0>>(x.half[0], x.half[1]),
+          shuffle<lanes::alternate<1, kLanes, 1>>(x.half[0], x.half[1])};
+}
+ATTNKIT_INLINE Twin join_alternate(Twin x) {
+  return {shuffle<lanes::interleave<0>>(x.half[0], x.half[1]), shuffle<lanes::interleave<1>>(x.half[0], x.half[1])};
+}
 
 // Every lane of the result is all the lanes of x, combined.
 template <int kBit = kLanes / 2, class Vector, class Combine>

@@ -5,6 +5,53 @@ namespace {
 
 constexpr int each_twice(int lane) { return lane / 2; }
 
+// The even and the odd numbers of 2 * kLanes, which bfloat16 gives without a shuffle.
+template <DType kType>
+ATTNKIT_INLINE Twin load_alternate(const char* from) {
+  if constexpr (kType == DType::kBFloat16) return {low_halves(load_as<Words>(from)), high_halves(load_as<Words>(from))};
+  return split_alternate({load<kType>(from), load<kType>(from + kLanes * kSizeOf<kType>)});
+}
+
+template <DType kType>
+ATTNKIT_INLINE void store_alternate(char* to, Twin x) {
+  if constexpr (kType == DType::kBFloat16) {
+    store_as(to, round_to_bfloat16(x.half[0]) | round_to_bfloat16(x.half[1]) << 16);
+  } else {
+    x = join_alternate(x);
+    store<kType>(to, x.half[0]);
+    store<kType>(to + kLanes * kSizeOf<kType>, x.half[1]);
+  }
+}
+
+// Whether both views have adjacent channels of one type.
+bool are_alike(const RowMap& rows) {
+  const DType type = rows.x.dtype;
+  return rows.out.dtype == type && rows.x.stride[3] == size_of(type) && rows.out.stride[3] == size_of(type);
+}
+
+// Whole vectors of pairs go from the input to the output, with the bits of turn_pairs.
+template <DType kType>
+void turn_in_registers(const RopeProblem& problem, const float* cos, const float* sin, const char* from, char* to) {
+  constexpr int64_t kSize = kSizeOf<kType>;
+  const int64_t pairs = problem.pairs;
+  const bool adjacent = problem.pairing == Pairing::kAdjacent;
+  const float sign = problem.sin_sign;
+  for (int64_t m = 0; m < pairs; m += kLanes) {
+    const Twin x = adjacent ? load_alternate<kType>(from + 2 * m * kSize)
+                            : Twin{load<kType>(from + m * kSize), load<kType>(from + (pairs + m) * kSize)};
+    const Floats cosines = load(cos + m);
+    const Floats sines = load(sin + m) * sign;
+    const Twin turned{multiply_add(x.half[1], -sines, x.half[0] * cosines),
+                      multiply_add(x.half[0], sines, x.half[1] * cosines)};
+    if (adjacent) {
+      store_alternate<kType>(to + 2 * m * kSize, turned);
+    } else {
+      store<kType>(to + m * kSize, turned.half[0]);
+      store<kType>(to + (pairs + m) * kSize, turned.half[1]);
+    }
+  }
+}
+
 // The butterflies between lanes of one vector.
 template <int kBit = 1>
 ATTNKIT_INLINE Floats mix_lanes(Floats x, int width) {
@@ -48,19 +95,47 @@ void hadamard_in_registers(const char* from, char* to) {
   for (int i = 0; i < kVectors; ++i) store<kType>(to + i * kBytes, x[i]);
 }
 
+// The same for bfloat16, whose first butterflies are between the halves of each word. A NaN here has no low bits that
+// rounding could carry into its exponent.
+template <int kVectors>
+void hadamard_of_pairs(const char* from, char* to) {
+  const float scale = hadamard_scale(kVectors * kLanes);
+  Floats even[kVectors / 2];
+  Floats odd[kVectors / 2];
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kVectors / 2; ++i) {
+    const Twin x = load_alternate<DType::kBFloat16>(from + i * kVectorBytes);
+    even[i] = mix_lanes(x.half[0] * scale + x.half[1] * scale, kLanes);
+    odd[i] = mix_lanes(x.half[0] * scale - x.half[1] * scale, kLanes);
+  }
+  mix_registers(even);
+  mix_registers(odd);
+  const auto round = [](Floats x) { return bits_as<Words>(x) + 0x7FFF + (bits_as<Words>(x) >> 16 & 1); };
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kVectors / 2; ++i)
+    store_as(to + i * kVectorBytes, round(even[i]) >> 16 | (round(odd[i]) & 0xFFFF0000));
+}
+
+template <DType kType, int kVectors>
+constexpr auto hadamard_of() {
+  if constexpr (kType == DType::kBFloat16) {
+    return hadamard_of_pairs<kVectors>;
+  } else {
+    return hadamard_in_registers<kType, kVectors>;
+  }
+}
+
 // Null unless the rows are such.
 auto find_hadamard_in_registers(const RowMap& rows) {
-  const DType type = rows.x.dtype;
-  const bool alike = rows.out.dtype == type && rows.x.stride[3] == size_of(type) && rows.out.stride[3] == size_of(type);
   void (*found)(const char*, char*) = nullptr;
-  with_type(type, [&]<DType kType>() {
-    if constexpr (kSizeOf < kType >> 1) {
-      if (alike && rows.width == 4 * kLanes) found = hadamard_in_registers<kType, 4>;
-      if (alike && rows.width == 8 * kLanes) found = hadamard_in_registers<kType, 8>;
-      if (alike && rows.width == 16 * kLanes) found = hadamard_in_registers<kType, 16>;
+  with_type(rows.x.dtype, [&]<DType kType>() {
+    if constexpr (size_of(kType) > 1) {
+      if (rows.width == 4 * kLanes) found = hadamard_of<kType, 4>();
+      if (rows.width == 8 * kLanes) found = hadamard_of<kType, 8>();
+      if (rows.width == 16 * kLanes) found = hadamard_of<kType, 16>();
     }
   });
-  return found;
+  return are_alike(rows) ? found : nullptr;
 }
 
 // The butterflies between vectors that lie `distance` apart, as many of them at once as the row and the registers hold.
@@ -92,10 +167,9 @@ void store_channels(const View& view, RowIndex at, Range channels, const float* 
 
 void copy_channels(const RowMap& rows, RowIndex at, Range channels, float* scratch) {
   const View& x = rows.x;
-  const int64_t size = x.dtype == DType::kFloat32 ? 4 : 2;
-  if (x.dtype == rows.out.dtype && x.stride[3] == size && rows.out.stride[3] == size) {
+  if (are_alike(rows)) {
     memcpy(rows.out.at(at.batch, at.token, at.head, channels.begin), x.at(at.batch, at.token, at.head, channels.begin),
-           channels.size() * size);
+           channels.size() * x.stride[3]);
     return;
   }
   load_channels(x, at, channels, scratch);
@@ -136,6 +210,11 @@ void rope(const RopeProblem& problem, Range range, float* scratch) {
   const Range rest = rotary.begin == 0 ? Range{rotary.end, rows.width} : Range{0, rotary.begin};
   const RowsAhead inputs(rows, rows.x, rows.in_place() ? rotary : Range{0, rows.width});
   const RowsAhead outputs(rows, rows.out, {0, rows.in_place() ? 0 : rows.width});
+  decltype(&turn_in_registers<DType::kFloat32>) in_registers = nullptr;
+  with_type(rows.x.dtype, [&]<DType kType>() {
+    if constexpr (size_of(kType) > 1)
+      in_registers = are_alike(rows) && problem.pairs % kLanes == 0 ? turn_in_registers<kType> : nullptr;
+  });
   for (int row = range.begin; row < range.end;) {
     RowIndex at = rows.index(row);
     const RowIndex angles{at.batch, at.token, problem.table_row(at)};
@@ -145,6 +224,11 @@ void rope(const RopeProblem& problem, Range range, float* scratch) {
       inputs.fetch(at);
       outputs.fetch(at);
       if (!rows.in_place()) copy_channels(rows, at, rest, given);
+      if (in_registers) {
+        in_registers(problem, cos, sin, rows.x.at(at.batch, at.token, at.head, rotary.begin),
+                     rows.out.at(at.batch, at.token, at.head, rotary.begin));
+        continue;
+      }
       load_channels(rows.x, at, rotary, given);
       turn_pairs(problem.pairing, problem.pairs, cos, sin, problem.sin_sign, given, turned);
       store_channels(rows.out, at, rotary, turned);
