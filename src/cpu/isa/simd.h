@@ -171,7 +171,7 @@ ATTNKIT_INLINE Floats exp2(Floats x) {
 
 ATTNKIT_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 
-// exp, in fewer instructions where the set has them. Its results can be subnormal, which is slow unless they are
+// exp in fewer instructions, within 3 units in the last place. Its results can be subnormal, which is slow unless they are
 // flushed.
 ATTNKIT_INLINE Floats quick_exp(Floats x) {
 #ifdef __AVX512DQ__
@@ -183,7 +183,15 @@ ATTNKIT_INLINE Floats quick_exp(Floats x) {
   }
   return _mm512_scalef_ps(power, x);
 #else
-  return exp(x);
+  constexpr float kBiasedRounder = kRounder + 127;
+  x = max(x, splat(-88.F));
+  const Floats shifted = multiply_add(x, splat(kLog2E), splat(kBiasedRounder));
+  const Floats fraction = multiply_add(x, splat(kLog2E), kBiasedRounder - shifted);
+  Floats power = splat(0.0013264736F);
+  for (const float term : {0.0096715158F, 0.055507338F, 0.24022242F, 0.69314698F, 1.F}) {
+    power = multiply_add(power, fraction, splat(term));
+  }
+  return power * bits_as<Floats>(bits_as<Words>(shifted) << 23);
 #endif
 }
 

@@ -60,12 +60,13 @@ ATTNKIT_INLINE Floats low_halves(Words pairs) { return bits_as<Floats>(pairs << 
 ATTNKIT_INLINE Floats high_halves(Words pairs) { return bits_as<Floats>(pairs & 0xFFFF0000); }
 
 // Moves float8 codes, sign-extended to 16 bits, into the fields of a float16, for sets that can widen those. The value
-// is then too small by kFloat8AsFloat16Scale. Only NaN's code carries into the top bit of the exponent, as it should.
+// is then too small by kFloat8AsFloat16Scale. The exponent's top bit starts as the sign, and must end as whether the
+// code is NaN, which alone carries into it.
 constexpr float kFloat8AsFloat16Scale = 256;
 template <class Halves>
 ATTNKIT_INLINE Halves float8_as_float16(Halves codes) {
-  const Halves fields = codes << 7 & ~0x4000;
-  return fields | ((fields + 0x80) & 0x4000);
+  const Halves fields = codes << 7;
+  return fields ^ ((fields + 0x80) & 0x4000);
 }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA
