@@ -1,7 +1,7 @@
 """Times a decode step of one Qwen layer of indexed attention in transformers, before and after `accelerate`.
 
 The layer has Qwen3.8-Flash-Next's heads and random bfloat16 weights, in a model whose other parts are tiny. Its cache
-holds random rows. The time is that of the whole model call.
+holds random rows. It times the attention layer, with its projections, and the whole model call.
 """
 
 import argparse
@@ -40,12 +40,24 @@ def random_cache(model, groups):
 
 
 def timed_step(model, cache, token):
-    """The seconds that a step takes, and what the attention layer gave."""
-    results = []
-    with model.layers[0].self_attn.o_proj.register_forward_hook(lambda module, args, out: results.append(out)):
-        start = time.perf_counter()
-        model(inputs_embeds=token, past_key_values=cache).last_hidden_state.cpu()
-        return time.perf_counter() - start, results[0].float()
+    """The seconds that the attention layer and the whole step take, and what the layer gave."""
+    layer, results, times = model.layers[0].self_attn, [], []
+
+    def note_time(*_):
+        if token.is_cuda:
+            torch.cuda.synchronize(token.device)
+        times.append(time.perf_counter())
+
+    with (
+        layer.register_forward_pre_hook(note_time, prepend=True),
+        layer.register_forward_hook(note_time),
+        layer.o_proj.register_forward_hook(lambda module, args, out: results.append(out)),
+    ):
+        note_time()
+        model(inputs_embeds=token, past_key_values=cache)
+        note_time()
+    start, entered, left, end = times
+    return (left - entered, end - start), results[0].float()
 
 
 @torch.inference_mode()
@@ -70,10 +82,13 @@ def main(argv=None):
         raise SystemExit(f"the results differ by {difference:.2g}")
     for path in explain(sides["attnkit"][0]).values():
         print(path)
-    medians = [statistics.median(taken[1:]) for taken in seconds.values()]  # the first step moves the cache to pages
-    for name, median in zip(sides, medians, strict=True):
-        print(f"{name:14}{1e3 * median:9.2f} ms")
-    print(f"attnkit is {medians[0] / medians[1]:.1f} times as fast, and its result differs by {difference:.2%}")
+    for index, part in enumerate(("the layer", "the model call")):
+        # The first step moves the cache to pages.
+        theirs, ours = (statistics.median(step[index] for step in taken[1:]) for taken in seconds.values())
+        print(
+            f"{part:16}transformers {1e3 * theirs:.2f} ms, attnkit {1e3 * ours:.2f} ms: {theirs / ours:.1f} times as fast"
+        )
+    print(f"attnkit's result differs by {difference:.2%}")
 
 
 if __name__ == "__main__":

@@ -76,6 +76,19 @@ def test_no_scores_and_no_mask_are_made_for_a_left_padded_batch(family, best_bac
 
 
 @every_family
+@torch.no_grad()
+def test_steps_do_not_copy_the_index_keys(family, best_backend):
+    pair = Pair.of(model_of(family), best_backend)
+    inputs, places = pair.moved(prompts(400)), set()
+    cache = pair.ours(**inputs).past_key_values
+    for token in inputs["input_ids"][0, :12]:
+        pair.ours(input_ids=token.view(1, 1), past_key_values=cache)
+        rows = [held for layer in cache.layers for held in getattr(layer, "compressed_states", {}).values()]
+        places.add(rows[0].data_ptr())
+    assert len(places) == 1
+
+
+@every_family
 def test_an_answer_that_starts_within_the_budget(family, best_backend):
     Pair.of(model_of(family), best_backend).check_same_search(prompts(2, 2), 22)
 

@@ -151,12 +151,13 @@ def _refuse_another_past(layer: Any, mask: Any) -> None:
         return
     notes = layer.table.notes
     if mask is None:
-        shown = np.ones(notes.shape, bool)
+        differs = notes.min(initial=0) < 0
     elif isinstance(mask, torch.Tensor) and mask.ndim == 2:
         shown = mask[:, : notes.shape[1]].bool().cpu().numpy()
+        differs = shown.shape == notes.shape and np.where(shown, notes < 0, notes > 0).any()
     else:
         return
-    if shown.shape == notes.shape and np.where(shown, notes < 0, notes > 0).any():
+    if differs:
         problem = "hides or shows other cached tokens than before, but they are already compressed"
         raise ArgumentError("accelerate", "attention_mask", f"{problem}: start from an empty cache")
 

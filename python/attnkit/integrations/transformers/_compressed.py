@@ -18,6 +18,7 @@ from ._lazy import Recipe
 from ._pools import as_bytes, new_pool, parts
 
 _ALIGNMENT = 16  # of each part of a row, for CUDA's fastest loads
+_ROOM = "attnkit_room"
 
 
 class Quantised(Recipe):
@@ -66,6 +67,9 @@ class CompressedRows:
             held = self.compressed_states[name] = held.clone()  # which can be written in this mode
         update = super().update_compressed_states  # type: ignore[misc]
         if name != "compressor" or not (self.form or self.storage.codes):
+            rows = -(-(attention_mask.shape[1] - 1) // group_size)
+            if held is not None and held.shape[1] < rows and not (held.requires_grad or states.requires_grad):
+                self.compressed_states[name] = _grown(held, rows)
             return update(states, attention_mask, query_length, group_size, name, tail, groups)
 
         if self.form is None:
@@ -74,14 +78,27 @@ class CompressedRows:
         if held is not None and held.dtype != torch.uint8:
             self.compressed_states[name] = _encode(held, self.form)
         strings = update(_encode(states, self.form), attention_mask, query_length, group_size, name, tail, groups)
-        rows = Quantised(strings, self.form, states)
-        return rows.lazy(0, rows.shape, states.dtype, states.device)
+        quantised = Quantised(strings, self.form, states)
+        return quantised.lazy(0, quantised.shape, states.dtype, states.device)
 
     def select_history(self: Any, requests: Tensor) -> None:
         """transformers forks the rows, but not what it has recorded for `crop`."""
         for calls in self.compression_history.values():
             for index, (group_size, counts, groups) in enumerate(list(calls)):
                 calls[index] = (group_size, counts[requests], groups[requests])
+
+
+def _grown(held: Tensor, rows: int) -> Tensor:
+    """`held` [B, T, D], then zeros. transformers would copy every row to add one, so this keeps room for more.
+
+    Only the newest view knows of the room, so what is cropped, forked or restored starts afresh.
+    """
+    room = vars(held).pop(_ROOM, None)
+    if room is None or room.shape[1] < rows:
+        room = pad(held, (0, 0, 0, rows + rows // 16 - held.shape[1]))
+    grown = room[:, :rows]
+    vars(grown)[_ROOM] = room
+    return grown
 
 
 def _encode(rows: Tensor, form: Cache) -> Tensor:
