@@ -51,8 +51,9 @@ void IndexDivision::fit_to_lengths() {
   least_piece_ = static_cast<int>(clamp_to<int64_t>(wanted, least_piece_, kMaxLength));
 }
 
+// A group that is a little shorter than the mean gets as many pieces as the rest.
 int IndexDivision::pieces_of(int64_t group) const {
-  const int pieces = pieces_ == 1 ? 1 : clamp_to(keys_of(group) / least_piece_, 1, pieces_);
+  const int pieces = pieces_ == 1 ? 1 : clamp_to((keys_of(group) + least_piece_ / 8) / least_piece_, 1, pieces_);
   return pieces > threads_ ? pieces - pieces % threads_ : pieces;
 }
 
