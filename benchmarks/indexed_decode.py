@@ -85,9 +85,7 @@ def main(argv=None):
     for index, part in enumerate(("the layer", "the model call")):
         # The first step moves the cache to pages.
         theirs, ours = (statistics.median(step[index] for step in taken[1:]) for taken in seconds.values())
-        print(
-            f"{part:16}transformers {1e3 * theirs:.2f} ms, attnkit {1e3 * ours:.2f} ms: {theirs / ours:.1f} times as fast"
-        )
+        print(f"{part:16}{1e3 * ours:.2f} ms, against {1e3 * theirs:.2f} ms: {theirs / ours:.1f} times as fast")
     print(f"attnkit's result differs by {difference:.2%}")
 
 
