@@ -109,9 +109,7 @@ def markdown(report: Report) -> str:
     if any(r.operations and not r.ceilings.keys() & {"float", "int8"} for r in report.results):
         notes.append("- Without cuBLAS there is no ceiling of arithmetic, so shares count only bytes.")
     if beaten := dict.fromkeys(r.case for r in report.results if r.seconds and r.floor > 1.1 * r.seconds):
-        notes.append(
-            f"- {', '.join(beaten)} beat the floor, so the ceiling drifted or is too low for them."
-        )
+        notes.append(f"- {', '.join(beaten)} beat the floor, so the ceiling drifted or is too low for them.")
     return "\n\n".join([*parts, "\n".join(dict.fromkeys(notes))]).rstrip()
 
 
