@@ -94,7 +94,7 @@ void refine(const AttentionProblem& problem, const RowCut& cut, int keys, const 
     share.heads_per_block = ceil_div(share.heads_per_block, 2);
   // Bands add work, so they must save more time than that.
   const auto longest = [&](int bands) {
-    return grain.rounds(cost() / bands) * (kBlockRows / bands + kRowsWorthOfBand);
+    return grain.rounds(cost() / bands) * (double{kBlockRows} / bands + kRowsWorthOfBand);
   };
   int best = 1;
   for (int bands = 2; bands <= kBlockRows / kBandRows && cut.widest() > kBlockRows / 2 && too_large(); bands *= 2) {

@@ -96,7 +96,7 @@ def _grown(held: Tensor, rows: int) -> Tensor:
     room = vars(held).pop(_ROOM, None)
     if room is None or room.shape[1] < rows:
         room = pad(held, (0, 0, 0, rows + rows // 16 - held.shape[1]))
-    grown = room[:, :rows]
+    grown: Tensor = room[:, :rows]
     vars(grown)[_ROOM] = room
     return grown
 
