@@ -44,6 +44,10 @@ class Result:
     def layout(self) -> tuple[tuple[int, ...], str | None]:
         return shape_of(self.like) if self.size is None else self.size, self.dtype
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout()[0]
+
     def allocate(self, operator_name: str) -> Array:
         return empty(operator_name, self.like, *self.layout())
 

@@ -56,7 +56,7 @@ def index_topk(
         raise ArgumentError("index_topk", "top_k", "is required, unless ", "out", " is given")
     rows = _lists(q, weights, ("top_rows", "rows"), top_rows, rows)
     if return_scores and scores is None:
-        scores = Result(q, out.size if isinstance(out, Result) else shape_of(out), "float32")
+        scores = Result(q, shape_of(out), "float32")
     operands = {"q": q, "weights": weights, "keys": keys, "out": out, "scores": scores, "rows": rows}
     options = {"cu_seqlens_q": cu_seqlens_q, "q_lens": q_lens, "slots_in": slots_in, "context": context}
     done = run("index_topk", {**operands, **options, "block_size": block_size, "newest_blocks": newest_blocks})

@@ -152,15 +152,13 @@ struct Blocks {
   }
 
   ATTNKIT_INLINE static void dot_widened(const Queries& queries, const char* wide, Ints (&dots)[kKeys]) {
+    const Ints start = kNibbles == Nibbles::kNone ? Ints{} : queries.start;
     ATTNKIT_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
       const Words query = in_register(i % 2 == 0 ? queries.high[i / 2] : queries.low[i / 2]);
       for_keys([&](int key) {
         const auto codes = bits_as<Words>(broadcast<kRowLanes>(wide + 2 * kBlock * key + kLanes * i));
-        dots[key] = pinned(dot_shorts(codes, query,
-                                      i > 0                        ? dots[key]
-                                      : kNibbles == Nibbles::kNone ? Ints{}
-                                                                   : queries.start));
+        dots[key] = pinned(dot_shorts(codes, query, i > 0 ? dots[key] : start));
       });
     }
   }

@@ -58,12 +58,11 @@ void MaskSummary::summarise(KernelSet set, int request, const TokenSpan& tokens,
 
 void MaskSummary::make(const CpuCall& call) const {
   const KernelSet set = kernel_set(call);
-  const int64_t step = ceil_div(kTermsPerItem, (int64_t{keys_} + kWordKeys) * max_of(planes_, stream_->mask.planes));
-  parallel_for(call, thread_count(call), ceil_div(rows_, step), [&](int64_t item, int /*worker*/) {
-    for_rows(item * step, min_of((item + 1) * step, rows_),
-             [&](int request, const TokenSpan& tokens, int i, int plane) {
-               summarise(set, request, tokens, i, plane, row(request, tokens.first + i, plane));
-             });
+  const int64_t least = ceil_div(kTermsPerItem, (int64_t{keys_} + kWordKeys) * max_of(planes_, stream_->mask.planes));
+  parallel_ranges(call, thread_count(call), rows_, least, [&](int64_t begin, int64_t end, int /*worker*/) {
+    for_rows(begin, end, [&](int request, const TokenSpan& tokens, int i, int plane) {
+      summarise(set, request, tokens, i, plane, row(request, tokens.first + i, plane));
+    });
   });
 }
 

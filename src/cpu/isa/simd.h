@@ -171,8 +171,8 @@ ATTNKIT_INLINE Floats exp2(Floats x) {
 
 ATTNKIT_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 
-// exp in fewer instructions, within 3 units in the last place. Its results can be subnormal, which is slow unless they
-// are flushed.
+// exp in fewer instructions, from a shorter series. Its results can be subnormal, which is slow unless they are
+// flushed.
 ATTNKIT_INLINE Floats quick_exp(Floats x) {
 #ifdef __AVX512DQ__
   x *= kLog2E;
