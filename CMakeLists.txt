@@ -29,6 +29,12 @@ target_include_directories(attnkit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 target_compile_features(attnkit PUBLIC cxx_std_20)
 target_link_libraries(attnkit PRIVATE $<BUILD_INTERFACE:attnkit_internal>)
 
+# GCC clears and copies structs with `rep` instructions, whose slow start comes to a tenth of a tiny call.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(quick_struct_copies $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>)
+endif()
+target_compile_options(attnkit PRIVATE ${quick_struct_copies})
+
 include(cmake/Cpu.cmake)
 include(cmake/Cuda.cmake)
 

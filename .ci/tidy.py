@@ -31,6 +31,7 @@ def main(builds: list[str]) -> int:
         own: dict[str, list[dict[str, str]]] = {}
         for entry in json.loads(Path(build, "compile_commands.json").read_text()):
             if entry["file"] in tracked and "-x cu " not in entry["command"]:
+                entry["command"] = entry["command"].replace(" -mstringop-strategy=libcall", "")  # only GCC knows it
                 own.setdefault(entry["file"], []).append(entry)
         sources = own | sources
     chosen = [commands[-1] for commands in sources.values()]
