@@ -15,12 +15,10 @@ constexpr int kSteps = kBlock / kLanes;  // each is kLanes channels
 constexpr int kRowLanes = kLanes / kRows;
 constexpr float kLargest = 127 << 8;  // so a query that was rounded to Q8_0 stays exact
 
-// AVX2 has no dot product of bytes. Keys are widened to 16 bits there, and the queries' integers stay whole, unless the
-// products are so small that they can be added in 16 bits.
+// AVX2 has no dot product of bytes. Those of nibbles are small enough to be added in 16 bits. Other keys are widened to
+// 16 bits there, and the queries' integers stay whole.
 constexpr bool kRuns = kHasByteDot || kThisSet == KernelSet::kAvx2;
-constexpr bool in_shorts(Nibbles nibbles, bool rounded) {
-  return !kHasByteDot && !(rounded && nibbles != Nibbles::kNone);
-}
+constexpr bool in_shorts(Nibbles nibbles) { return !kHasByteDot && nibbles == Nibbles::kNone; }
 
 // A block of a slice's queries. It takes the place of their floats.
 struct Queries {
@@ -46,8 +44,8 @@ inline bool suit(const AttentionProblem& problem, const Run& run) {
 }
 
 // From [vector][row][lane].
-inline void pack(float* block, Nibbles nibbles, bool rounded) {
-  const bool shorts = in_shorts(nibbles, rounded);
+inline void pack(float* block, Nibbles nibbles) {
+  const bool shorts = in_shorts(nibbles);
   Queries packed{};
   for (int row = 0; row < kRows; ++row) {
     const auto channels = [&](int step) { return load(block + (step * kRows + row) * kLanes); };
@@ -74,12 +72,9 @@ inline void pack(float* block, Nibbles nibbles, bool rounded) {
       }
     }
   }
-  const Words offsets = Words{} + offset_of(nibbles) * (shorts ? 0x00010001 : 0x01010101);
-  for (int step = 0; step < kSteps; ++step) {
-    packed.start -=
-        shorts ? dot_shorts(offsets, packed.high[step], dot_shorts(offsets, packed.low[step], Ints{}))
-               : dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
-  }
+  const Words offsets = Words{} + offset_of(nibbles) * 0x01010101;
+  for (int step = 0; !shorts && step < kSteps; ++step)
+    packed.start -= dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
   memcpy(block, &packed, sizeof packed);
 }
 
@@ -96,9 +91,10 @@ struct Blocks {
   static constexpr int kKeys = kRegisters / 4;
   const char* const (&rows)[kKeys];
   const int64_t* offsets;
+  int64_t first = offsets[0];
 
   ATTNKIT_INLINE const char* at(int key, int step) const {
-    return rows[key] + (kGgml ? offsets[0] + step * kLanes % (kNibbles == Nibbles::kNone ? 32 : 16) : offsets[step]);
+    return rows[key] + (kGgml ? first + step * kLanes % (kNibbles == Nibbles::kNone ? 32 : 16) : offsets[step]);
   }
 
   // Each stage takes all the keys, or one key's chain of dependent instructions would clog the scheduler.
@@ -126,39 +122,37 @@ struct Blocks {
     if constexpr (!kRounded) for_keys([&](int key) { high[key] = pinned(high[key] * 256 + low[key]); });
   }
 
-  // The same for rounded queries and nibbles, whose sums fit 16 bits.
+  // The same for nibbles, whose sums fit 16 bits.
+  template <bool kRounded>
   ATTNKIT_INLINE void dot_nibbles(const Queries& queries, Ints (&dots)[kKeys]) const {
-    Shorts sums[kKeys];
-    ATTNKIT_UNROLL
-    for (int i = 0; i < kSteps; ++i) {
-      for_keys([&](int key) {
-        const Shorts products = multiply_bytes(read_bytes<kNibbles>(at(key, i), i), queries.high[i]);
-        sums[key] = pinned(i == 0 ? products : sums[key] + products);
-      });
-    }
-    for_keys(
-        [&](int key) { dots[key] = dot_shorts(bits_as<Words>(sums[key]), splat(0x00010001U), queries.start >> 8); });
+    for_keys([&](int key) {
+      Shorts high, low;
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kSteps; ++i) {
+        const Words bytes = read_bytes<kNibbles>(at(key, i), i);
+        high = pinned(multiply_bytes(bytes, queries.high[i]) + (i > 0 ? high : Shorts{}));
+        if constexpr (!kRounded) low = pinned(multiply_bytes(bytes, queries.low[i]) + (i > 0 ? low : Shorts{}));
+      }
+      const Ints rest = kRounded ? queries.start >> 8 : dot_shorts(bits_as<Words>(low), splat(0x00010001U), queries.start);
+      dots[key] = pinned(dot_shorts(bits_as<Words>(high), splat(kRounded ? 0x00010001U : 0x01000100U), rest));
+    });
   }
 
   // Each key is widened once, into memory, from where a load broadcasts it for nothing.
   ATTNKIT_INLINE void widen(Words (&wide)[kKeys][kSteps / 2]) const {
     for_keys([&](int key) {
       ATTNKIT_UNROLL
-      for (int i = 0; i < kSteps / 2; ++i) {
-        const Words codes = load_int8_as_shorts(at(key, 2 * i));
-        wide[key][i] = kNibbles == Nibbles::kNone ? codes : codes >> i * kTwin / 16 * 4 & 0x000F000F;
-      }
+      for (int i = 0; i < kSteps / 2; ++i) wide[key][i] = load_int8_as_shorts(at(key, 2 * i));
     });
   }
 
   ATTNKIT_INLINE static void dot_widened(const Queries& queries, const char* wide, Ints (&dots)[kKeys]) {
-    const Ints start = kNibbles == Nibbles::kNone ? Ints{} : queries.start;
     ATTNKIT_UNROLL
     for (int i = 0; i < 2 * kSteps; ++i) {
       const Words query = in_register(i % 2 == 0 ? queries.high[i / 2] : queries.low[i / 2]);
       for_keys([&](int key) {
         const auto codes = bits_as<Words>(broadcast<kRowLanes>(wide + 2 * kBlock * key + kLanes * i));
-        dots[key] = pinned(dot_shorts(codes, query, i > 0 ? dots[key] : start));
+        dots[key] = pinned(dot_shorts(codes, query, i > 0 ? dots[key] : Ints{}));
       });
     }
   }
@@ -182,25 +176,25 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
       for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
       Floats sums[kKeys] = {};
       const float* packed = step.queries + slice * sweep.query_pitch;
+      Words wide[kMaxWidth / kBlock][kKeys][kSteps / 2];
+      for (int64_t block = 0; in_shorts(kNibbles) && block < blocks; ++block)
+        Block{rows, codes.vector_offsets + block * kSteps}.widen(wide[block]);
       for (int64_t block = 0; block < blocks; ++block, packed += kRows * kBlock) {
         pace.keep<kKeys * kBlock / kTwin * Reader::kTwinBytes>();
         const auto& queries = *reinterpret_cast<const Queries*>(packed);
-        const int64_t* offsets = codes.vector_offsets + block * kSteps;
-        const Block part{rows, offsets};
+        const Block part{rows, codes.vector_offsets + block * kSteps};
         Ints high[kKeys];
-        if constexpr (in_shorts(kNibbles, kRounded)) {
-          Words wide[kKeys][kSteps / 2];
-          part.widen(wide);
-          part.dot_widened(queries, opaque(reinterpret_cast<const char*>(wide)), high);
+        if constexpr (in_shorts(kNibbles)) {
+          Block::dot_widened(queries, opaque(reinterpret_cast<const char*>(wide[block])), high);
         } else if constexpr (kHasByteDot) {
           part.template dot_digits<kRounded>(queries, high);
         } else {
-          part.dot_nibbles(queries, high);
+          part.template dot_nibbles<kRounded>(queries, high);
         }
         Block::for_keys([&](int key) {
           Floats unit = kRounded ? queries.step * 256 : queries.step;
-          if constexpr (kGgml) unit *= codes.scale_values[load_as<uint16_t>(rows[key] + offsets[0] - 2)];
-          sums[key] = multiply_add(to_floats(high[key]), unit, sums[key]);
+          if constexpr (kGgml) unit *= codes.scale_values[load_as<uint16_t>(part.at(key, 0) - 2)];
+          sums[key] = add_product(to_floats(high[key]), unit, sums[key]);
         });
       }
       ATTNKIT_UNROLL
@@ -219,7 +213,7 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
 template <DType kType, Nibbles kNibbles>
 void score_ggml(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
   using Reader = GroupReader<kType, kNibbles, true>;
-  (rounded ? score<Reader, kNibbles, !in_shorts(kNibbles, true)> : score<Reader, kNibbles>)(step, sweep, pending);
+  (rounded ? score<Reader, kNibbles, !in_shorts(kNibbles)> : score<Reader, kNibbles>)(step, sweep, pending);
 }
 
 inline void score(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {

@@ -181,17 +181,24 @@ ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows,
   } while (rows < end);
 }
 
-// Multiplies some keys' weights by the scale of one of their blocks.
-ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* rows, Range keys, int64_t twin,
-                                  const float* weights, float* scaled) {
+// Multiplies some keys' weights by the scale of each of their blocks, into [block][key][row].
+ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* rows, Range keys, const float* weights,
+                                  float* scaled) {
   using Rows = float __attribute__((vector_size(kRows * sizeof(float))));
-  const int64_t offset = codes.offset + codes.vector_offsets[2 * twin] - 2;
-  for (int64_t first = keys.begin; first < keys.end; first += kKeyGroup) {
+  for (int64_t first = keys.begin; first < keys.end; first += kKeyGroup / 2) {
+    const char* starts[kKeyGroup / 2];
+    Rows plain[kKeyGroup / 2];
     ATTNKIT_UNROLL
-    for (int i = 0; i < kKeyGroup; ++i) {
-      const int64_t key = first + i;
-      const float scale = codes.scale_values[load_as<uint16_t>(rows[key] + offset)];
-      store_as(scaled + key * kRows, load_as<Rows>(weights + key * kRows) * scale);
+    for (int i = 0; i < kKeyGroup / 2; ++i) {
+      starts[i] = opaque(rows[first + i] + codes.offset - 2);
+      plain[i] = load_as<Rows>(weights + (first + i) * kRows);
+    }
+    float* to = scaled + first * kRows;
+    for (int64_t vector = 0; vector <= codes.last_vector; vector += kGgmlBlock / kLanes, to += kScorePitch) {
+      const int64_t offset = codes.vector_offsets[vector];
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kKeyGroup / 2; ++i)
+        store_as(to + i * kRows, plain[i] * codes.scale_values[load_as<uint16_t>(starts[i] + offset)]);
     }
   }
 }
@@ -202,7 +209,7 @@ template <class Reader, int kUsed>
                                            Prefetches& pending) {
   const Codes& values = step.values;
   const float* weights = step.weights;
-  alignas(kCacheLine) float scaled[kBlockRows * kTile];
+  alignas(kCacheLine) float scaled[max_of(kBlockRows / kRows, kMaxWidth / kGgmlBlock) * kScorePitch];
   if (Reader::kScales == Scales::kPerKey && !values.unit) {
     for (int slice = 0; slice < sweep.heads * sweep.slices_per_head; ++slice) {
       const float* scales = values.key_scales[slice / sweep.slices_per_head];
@@ -219,14 +226,13 @@ template <class Reader, int kUsed>
   const auto visit = [&](Range keys, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(values, head);
     const char* const* rows = values.rows;
+    if constexpr (Reader::kScales == Scales::kInWeights)
+      scale_weights(codes, rows, keys, weights + slice * kScorePitch, scaled);
     const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
       constexpr int kVectors = 2 * kTwins;
       float* own = held + (slice * twins + twin) * kUsed * kTwin;
       const float* factors = weights + slice * kScorePitch;
-      if constexpr (Reader::kScales == Scales::kInWeights) {
-        if (twin % Reader::kBlockTwins == 0) scale_weights(codes, rows, keys, twin, factors, scaled);
-        factors = scaled;
-      }
+      if constexpr (Reader::kScales == Scales::kInWeights) factors = scaled + twin / Reader::kBlockTwins * kScorePitch;
       Floats sums[kUsed][kVectors];
       ATTNKIT_UNROLL
       for (int i = 0; i < kUsed * kVectors; ++i) {
