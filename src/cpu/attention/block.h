@@ -29,6 +29,7 @@ struct BlockRows {
   int slices;
   int slices_per_head;
   int real_rows;  // per KV head
+  int head_rows;  // the same with padding
   int stride;     // rows per slice, with padding
   int columns;    // per slice
 
@@ -65,14 +66,15 @@ struct BlockRows {
     if (is_band) stride = round_up(real_rows, kBandRows);
     columns = max_of(stride, kLanes);
     slices_per_head = ceil_div(real_rows, stride);
-    slices = slices_per_head * block.kv_heads.size();
+    head_rows = heads_share_slices(problem, block.rows) ? 1 : slices_per_head * stride;
+    slices = ceil_div(head_rows * block.kv_heads.size(), stride);
     for (int i = 0; i < 2; ++i) {
       if (i < problem.stream_count) spans[i] = problem.streams[i].span(block.request, block.kv_heads.begin);
       entries[i] = {};
       common[i] = {0, kMaxLength};
     }
 
-    const Range own{block.band.begin, block.band.begin + slices_per_head * stride};
+    const Range own{block.band.begin, block.band.begin + head_rows};
     int token = static_cast<int>(block.first_row / group);
     int head = static_cast<int>(block.first_row % group);
     Selection selections[2];
@@ -92,6 +94,11 @@ struct BlockRows {
         prefetch_query(problem, rows[index]);
         set_columns(problem, index, selections);
       }
+    }
+    for (int index = head_rows * block.kv_heads.size(); index < padded_rows(); ++index) {
+      rows[index] = rows[index - 1];
+      is_padding[index] = true;
+      set_columns(problem, index, selections);
     }
     const Range which{static_cast<int>(block.first_row / group), token + 1};
     for (int i = 0; i < problem.stream_count; ++i) {

@@ -254,7 +254,8 @@ class Worker {
                                   .slices_per_head = block_.slices_per_head,
                                   .keys = sweep_keys_,
                                   .query_pitch = loader_.keys(0).words() * streamed::kRows,
-                                  .rows = block_.real_rows};
+                                  .rows = block_.real_rows,
+                                  .head_rows = block_.head_rows};
       for (int head = heads_.begin; head < heads_.end; head += sweep.heads) {
         visit(run, Range{head, head + sweep.heads}, (head - heads_.begin) * block_.slices_per_head, sweep);
       }

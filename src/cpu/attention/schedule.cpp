@@ -51,7 +51,8 @@ int most_heads_per_block(const AttentionProblem& problem, int rows) {
   }
   const int room = min_of(kBlockRows / padded_rows(max_of(rows, 1)),
                           max_of(most_channels / (problem.key_width + problem.value_width), 1));
-  return ceil_div(problem.kv_heads, ceil_div(problem.kv_heads, room));
+  const int sharing = heads_share_slices(problem, rows) ? padded_rows(1) : 1;
+  return ceil_div(problem.kv_heads, ceil_div(problem.kv_heads, room * sharing));
 }
 
 // The tasks that a KV head's rows make, before any cut of their keys.
@@ -104,6 +105,17 @@ void refine(const AttentionProblem& problem, const RowCut& cut, int keys, const 
 }
 
 }  // namespace
+
+bool heads_share_slices(const AttentionProblem& problem, int rows) {
+  const Stream& stream = problem.streams[0];
+  // Every kernel set reads such rows in place, and in one sweep over the heads.
+  const auto suits = [&](const RowPart& part) {
+    return part.element_size == 2 && part.contiguous() && part.width % 16 == 0 && part.codes.stride[2] > 0 &&
+           part.codes.stride[2] <= part.bytes(problem.key_width + problem.value_width);
+  };
+  return rows == 1 && problem.stream_count == 1 && stream.keys.rope.width == 0 && stream.values.width != 0 &&
+         suits(stream.keys.main) && suits(stream.values);
+}
 
 bool tokens_may_share(const AttentionProblem& problem) {
   return problem.tokens_share_keys() || ListedKeys::can_join(problem, kBlockRows);

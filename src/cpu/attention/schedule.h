@@ -38,6 +38,10 @@ constexpr int kRowsWorthOfReading = 8;
 // A block takes KV heads until they have this many channels of keys and values together.
 constexpr int kBlockChannels = 4096;
 
+// Whether KV heads of one row each go unpadded. A block then holds enough of them to read whole slots: memory delivers
+// a third less when every other 4 KiB is skipped.
+bool heads_share_slices(const AttentionProblem& problem, int rows);
+
 // Whether a block can hold several tokens.
 bool tokens_may_share(const AttentionProblem& problem);
 

@@ -51,6 +51,7 @@ struct Sweep {
   int keys;         // that each slice takes before the next has its turn: a multiple of kKeyGroup
   int query_pitch;  // from one slice's queries to the next's
   int rows;         // of a KV head, without padding
+  int head_rows;    // with padding. If 1, four heads share a slice
 };
 
 constexpr int kKeyGroup = 8;
@@ -61,7 +62,7 @@ template <class Visit>
 ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pending, Visit visit) {
   constexpr uint32_t kEveryNthBit[] = {0xFFFFFFFF, 0xAAAAAAAA, 0x92492492};
   Pace pace{pending, kEveryNthBit[sweep.slices_per_head - 1]};
-  const auto [heads, slices_per_head, step, query_pitch, rows] = sweep;
+  const auto [heads, slices_per_head, step, query_pitch, rows, head_rows] = sweep;
   for (int first = 0; first < count; first += step) {
     const Range keys{first, min_of(first + step, count)};
     for (int head = 0; head < heads; ++head) {
@@ -143,9 +144,51 @@ template <class Reader, Operands kOperands, int kUsed>
   for_each_slice(sweep, step.count, pending, visit);
 }
 
+// For heads of one row. More keys stand in for the rows, or each product would wait for the one before.
+template <class Reader, Operands kOperands>
+[[gnu::flatten, gnu::noinline]] void score_lone_rows(const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
+  constexpr int kVectors = kOperands == Operands::kFloats ? 2 : 1;
+  const int64_t twins = step.keys.twins();
+  const auto visit = [&](Range range, int64_t head, int64_t /*slice*/, Pace& pace) ATTNKIT_INLINE_LAMBDA {
+    const HeadCodes codes(step.keys, head);
+    const int64_t slice = head * sweep.head_rows / kRows, row = head * sweep.head_rows % kRows;
+    const float scale = step.row_scales[slice * kLanes + row];
+    for (int64_t first = range.begin; first < range.end; first += kKeyGroup) {
+      const char* const* rows = step.keys.rows + first;
+      Floats sums[max_of(kKeyGroup, kLanes)] = {};
+      const float* queries = step.queries + slice * sweep.query_pitch + row * kLanes;
+      for (int64_t twin = 0; twin < twins; ++twin, queries += kVectors * kRows * kLanes) {
+        pace.keep<kKeyGroup * Reader::kTwinBytes>();
+        const Place place = Reader::place(codes, twin, codes.offset);
+        const Twin query{load(queries), load(queries + (kVectors - 1) * kRows * kLanes)};
+        ATTNKIT_UNROLL
+        for (int key = 0; key < kKeyGroup; ++key) {
+          const Twin channels = read_keys<Reader, kOperands>({rows[key]}, place);
+          for (int i = 0; i < kVectors; ++i)
+            sums[key] = VectorEngine<kOperands>::add(channels.half[i], query.half[i], sums[key]);
+        }
+      }
+      float dots[std::size(sums)];
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeyGroup; key += kLanes) store(dots + key, sum_each(sums + key) * scale);
+      float* scores = step.scores + slice * kScorePitch + first * kRows + row;
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeyGroup; ++key)
+        scores[key * kRows] = step.first ? dots[key] : scores[key * kRows] + dots[key];
+    }
+  };
+  for_each_slice(sweep, step.count, pending, visit);
+}
+
 inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
   with_key_reader(step.keys, operands, [&]<class Reader, Operands kOperands>() {
-    with_used_rows<Reader>(sweep, [&]<int kUsed>() { score<Reader, kOperands, kUsed>(step, sweep, pending); });
+    with_used_rows<Reader>(sweep, [&]<int kUsed>() {
+      if constexpr (kUsed == 1) {
+        score_lone_rows<Reader, kOperands>(step, sweep, pending);
+      } else {
+        score<Reader, kOperands, kUsed>(step, sweep, pending);
+      }
+    });
   });
 }
 
@@ -226,12 +269,13 @@ template <class Reader, int kUsed>
   const auto visit = [&](Range keys, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(values, head);
     const char* const* rows = values.rows;
+    const int64_t row = kUsed == 1 ? head * sweep.head_rows : slice * kRows;  // of the sweep
     if constexpr (Reader::kScales == Scales::kInWeights)
       scale_weights(codes, rows, keys, weights + slice * kScorePitch, scaled);
     const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
       constexpr int kVectors = 2 * kTwins;
       float* own = held + (slice * twins + twin) * kUsed * kTwin;
-      const float* factors = weights + slice * kScorePitch;
+      const float* factors = weights + row / kRows * kScorePitch + row % kRows;
       if constexpr (Reader::kScales == Scales::kInWeights) factors = scaled + twin / Reader::kBlockTwins * kScorePitch;
       Floats sums[kUsed][kVectors];
       ATTNKIT_UNROLL
@@ -245,9 +289,9 @@ template <class Reader, int kUsed>
         return;
       }
       const auto totals = [&](int64_t channel) {
-        return step.sums + channel / kRunWidth * step.run_pitch + slice * kRows * kRunWidth + channel % kRunWidth;
+        return step.sums + channel / kRunWidth * step.run_pitch + row * kRunWidth + channel % kRunWidth;
       };
-      const float* corrections = step.corrections + slice * kLanes;
+      const float* corrections = step.corrections + row / kRows * kLanes + row % kRows;
       if constexpr (Reader::kScales == Scales::kInWeights) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) sums[i / kVectors][i % kVectors] *= Reader::kUnits[i % 2];
