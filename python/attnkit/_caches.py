@@ -51,7 +51,9 @@ def read_cache(
             shape = shape_of(data)
             has_heads = len(shape) == (5 if layout is Layout.NZ else 4)
             rows += (shape[2 if layout is Layout.BSND else 1] if has_heads else 1,)
-        out = Result(data, (*rows, cache_width(cache)), None if dtype_of(data) in ("float16", "bfloat16") else "float32")
+        out = Result(
+            data, (*rows, cache_width(cache)), None if dtype_of(data) in ("float16", "bfloat16") else "float32"
+        )
     return run("read_cache", {"cache": cache, "slots": slots, "out": out, "context": context})["out"]
 
 

@@ -55,6 +55,9 @@ def gqa_shapes():
         for group in (4, 7, 12):
             slots = {"heads": 5 * group, "kv_heads": 5, "width": 128, "page_size": 1, "cache": {"layout": layout}}
             yield f"pages-of-1-{layout.name}-groups-of-{group}", Gqa([301, 1], **slots)
+    # Heads of one row go four to a slice, and up to 64 to a block.
+    for heads, width, dtype in ((3, 128, FP16), (5, 80, BF16), (18, 16, FP16), (33, 96, BF16), (70, 48, BF16)):
+        yield f"{heads}-lone-heads", Gqa([1100, 1, 53], heads=heads, kv_heads=heads, width=width, dtype=dtype)
     # Many rows to a KV head, of which neighbours see different keys.
     tall = partial(Gqa, [700, 257], [300, 257], heads=2, kv_heads=2, width=128, causal=True, sample=80)
     yield "tall-window", tall(window=(40, 0))
@@ -181,8 +184,9 @@ EMULATED_OPTIONS |= {"ranges", "mask-cycled", "mask-scaled"}
 
 
 def options():
-    """Each option with few rows to a KV head and with many, which are different kernels."""
+    """Each option with one row to a KV head, with few and with many, which are different kernels."""
     for name, given in OPTIONS.items():
+        yield f"{name}-lone", Gqa([150, 9, 77], kv_heads=6, **given)
         yield f"{name}-decode", Gqa([150, 9, 77], [1, 2, 1], emulated=name in EMULATED_OPTIONS, **given)
         yield f"{name}-prefill", Gqa([150, 9, 77], [60, 9, 45], width=128, **given)
     yield "everything-prefill-small", Gqa([70, 9, 20], [30, 9, 2], emulated=True, **OPTIONS["everything"])

@@ -369,6 +369,7 @@ INVARIANT = {"batch_invariant": True, "sample": 2}
 @for_each(
     {
         "decode": Recipe(gqa, BATCH, width=128, **INVARIANT),
+        "lone-heads": Recipe(gqa, BATCH, heads=21, kv_heads=21, **INVARIANT),
         "prefill": Recipe(gqa, BATCH, [24] * 64, heads=4, kv_heads=1, causal=True, **INVARIANT),
         "mla": Recipe(mla, BATCH, [2] * 64, causal=True, **INVARIANT),
         "sparse": Recipe(

@@ -133,7 +133,8 @@ struct Blocks {
         high = pinned(multiply_bytes(bytes, queries.high[i]) + (i > 0 ? high : Shorts{}));
         if constexpr (!kRounded) low = pinned(multiply_bytes(bytes, queries.low[i]) + (i > 0 ? low : Shorts{}));
       }
-      const Ints rest = kRounded ? queries.start >> 8 : dot_shorts(bits_as<Words>(low), splat(0x00010001U), queries.start);
+      const Ints rest =
+          kRounded ? queries.start >> 8 : dot_shorts(bits_as<Words>(low), splat(0x00010001U), queries.start);
       dots[key] = pinned(dot_shorts(bits_as<Words>(high), splat(kRounded ? 0x00010001U : 0x01000100U), rest));
     });
   }

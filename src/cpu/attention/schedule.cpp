@@ -110,8 +110,10 @@ bool heads_share_slices(const AttentionProblem& problem, int rows) {
   const Stream& stream = problem.streams[0];
   // Every kernel set reads such rows in place, and in one sweep over the heads.
   const auto suits = [&](const RowPart& part) {
-    return part.element_size == 2 && part.contiguous() && part.width % 16 == 0 && part.codes.stride[2] > 0 &&
-           part.codes.stride[2] <= part.bytes(problem.key_width + problem.value_width);
+    const int64_t head_stride = part.codes.stride[2];
+    const bool side_by_side = head_stride > 0 && head_stride <= part.bytes(problem.key_width + problem.value_width);
+    return side_by_side && part.element_size == 2 && part.scaling == Scaling::kNone && part.contiguous() &&
+           part.width % 16 == 0;
   };
   return rows == 1 && problem.stream_count == 1 && stream.keys.rope.width == 0 && stream.values.width != 0 &&
          suits(stream.keys.main) && suits(stream.values);

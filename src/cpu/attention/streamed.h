@@ -168,7 +168,7 @@ template <class Reader, Operands kOperands>
             sums[key] = VectorEngine<kOperands>::add(channels.half[i], query.half[i], sums[key]);
         }
       }
-      float dots[std::size(sums)];
+      float dots[max_of(kKeyGroup, kLanes)];
       ATTNKIT_UNROLL
       for (int key = 0; key < kKeyGroup; key += kLanes) store(dots + key, sum_each(sums + key) * scale);
       float* scores = step.scores + slice * kScorePitch + first * kRows + row;
@@ -225,10 +225,11 @@ ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows,
 }
 
 // Multiplies some keys' weights by the scale of each of their blocks, into [block][key][row].
+// A panel may read whole groups of keys.
 ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* rows, Range keys, const float* weights,
                                   float* scaled) {
   using Rows = float __attribute__((vector_size(kRows * sizeof(float))));
-  for (int64_t first = keys.begin; first < keys.end; first += kKeyGroup / 2) {
+  for (int64_t first = keys.begin; first < round_up(keys.end, kKeyGroup); first += kKeyGroup / 2) {
     const char* starts[kKeyGroup / 2];
     Rows plain[kKeyGroup / 2];
     ATTNKIT_UNROLL
