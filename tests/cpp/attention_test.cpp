@@ -78,6 +78,7 @@ TEST_P(Attention, PagedMatchesTheReference) {
   for (const DType type : kFloatTypes) {
     for (const auto& [tokens, heads, kv_heads, key_width, value_width] : {std::array{1, 8, 2, 128, 128},
                                                                           {1, 3, 3, 37, 5},
+                                                                          {1, 6, 6, 80, 48},
                                                                           {1, 24, 2, 100, 40},
                                                                           {11, 3, 1, 72, 43},
                                                                           {4, 16, 1, 128, 128}}) {

@@ -198,7 +198,7 @@ class Builder {
       : trial_(trial),
         type_(trial.float_type()),
         int8_q_(trial.one_in(8)),
-        kv_heads_(trial.pick({1, 1, latent ? 1 : 2, latent ? 1 : 3, latent ? 2 : 8, latent ? 1 : 19})),
+        kv_heads_(trial.pick({1, 1, latent ? 1 : 2, latent ? 1 : 3, latent ? 2 : 18})),
         heads_(kv_heads_ * (trial.one_in(4) ? trial.size(1, 72 / kv_heads_) : trial.pick({1, 4, 2, 8}))),
         width_(draw_width(trial, 576)),
         value_width_(trial.flag() ? draw_width(trial, latent ? width_ : 576) : width_),
