@@ -32,6 +32,15 @@ struct TileJob {
   const float* scales;  // [row], for float8
 };
 
+// The left side. Rows<> hides its address, which with a pitch that is not constant makes GCC spill each step's offset.
+struct Tokens {
+  const char* data;
+  int64_t pitch;
+
+  ATTNKIT_INLINE Floats operator()(int token, int step) const { return broadcast(data + 4 * step + token * pitch); }
+  ATTNKIT_INLINE void advance(int steps) { data += 4 * steps; }
+};
+
 // Tiles as the right side of a product. A step of theirs is one for each of its parts.
 template <DType kType, int kTokens, int kVectors>
 struct TiledWeights {
@@ -68,14 +77,14 @@ template <DType kType, int kTokens>
   const int rest = job.steps % kStepsPerPrefetch;
 
   for (int row = 0; row < job.rows; row += kVectors * kLanes) {
-    Rows<> tokens{reinterpret_cast<const float*>(job.operands), job.operand_pitch / 4};
+    Tokens tokens{job.operands, job.operand_pitch};
     TiledWeights<kType, kTokens, kVectors> weights(job, row);
     typename Step::Sums sums[kTokens][kVectors] = {};
     if (turns > 0) Product::template multiply<kStepsPerPrefetch * Step::kParts>(sums, tokens, weights, turns, pace);
     if (rest > 0) Product::template multiply<Step::kParts>(sums, tokens, weights, rest, [] {});
 
     // Float8 weights arrive here as float32 tiles.
-    add_chunk<kType, kType == DType::kFloat32>(sums, job.scales + row, job.first_chunk, job.sums[0] + row);
+    add_chunk<kType, kType == DType::kFloat32>(sums, job.scales + row, job.first_chunk, opaque(job.sums[0] + row));
   }
   shared_prefetcher = prefetcher;
 }

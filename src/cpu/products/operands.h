@@ -63,16 +63,6 @@ struct Rows {
   ATTNKIT_INLINE void advance(int steps) { data = opaque(data + steps * step_pitch); }
 };
 
-// A left side whose rows lie anywhere, as in a paged cache.
-template <int kRows>
-struct ScatteredRows {
-  const float* rows[kRows];
-  int64_t first = 0;
-
-  ATTNKIT_INLINE Floats operator()(int row, int step) const { return broadcast(rows[row] + first + step); }
-  ATTNKIT_INLINE void advance(int steps) { first += steps; }
-};
-
 // A right side.
 struct Panel {
   const float* data;
