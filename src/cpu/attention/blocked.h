@@ -18,8 +18,8 @@ ATTNKIT_INLINE int stride_for(int rows) {
 }
 
 // With no more rows than this, memory is the limit too. The loops then ask for as much of it as they read, since
-// prefetches that are left for a burst at the tile's end get dropped.
-constexpr int kFewRows = 16;
+// Zen drops prefetches that are left for a burst at the tile's end. Intel's cores drop none, and stall at this pace.
+constexpr int kFewRows = kForSkylake || kForIceLake ? 0 : 16;
 
 // ---- Scores
 

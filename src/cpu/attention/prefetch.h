@@ -12,7 +12,7 @@ struct Span {
 
 // Ice Lake's own prefetcher follows each page of memory apart, and delivers a fifth more with four pages under way. So
 // there a long span is taken in windows, a line from each page in turn.
-constexpr int kWindowPages = kThisSet == KernelSet::kAvx512Vnni || kThisSet == KernelSet::kAmx ? 4 : 1;
+constexpr int kWindowPages = kForIceLake ? 4 : 1;
 constexpr int64_t kMemoryPage = 4096;
 constexpr uint64_t kWindow = kWindowPages * kMemoryPage;
 
@@ -88,7 +88,8 @@ class SpanQueue {
       }
     }
     // Scattered rows each miss the TLB. Asked for together, their translations overlap.
-    for (int i = due_; tile.is_scattered() && i < count_; ++i) prefetch(spans_[i].begin);
+    const bool scattered = tile.is_scattered() || tile.stretches > kFewStretches;
+    for (int i = due_; scattered && i < count_; ++i) prefetch(spans_[i].begin);
     make_due(lead);
     return {spans_, spans_ + due_};
   }
@@ -108,6 +109,7 @@ class SpanQueue {
 
  private:
   static constexpr int kCapacity = 2048;
+  static constexpr int kFewStretches = 8;  // in a tile
 
   struct Axis {
     int extent;

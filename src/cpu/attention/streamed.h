@@ -25,10 +25,11 @@ ATTNKIT_INLINE Floats spread(const void* per_key) {
   return shuffle<key_of_lane>(keys, keys);
 }
 
-// The bytes that all heads take in a turn, by which prefetches also lead, and the cache that they fill. Skylake has
-// too few miss buffers to refill its small first-level cache while memory occupies them, so it takes longer turns.
-constexpr int kTurnBytes = kThisSet == KernelSet::kAvx512 ? 64 << 10 : 16 << 10;
-constexpr Level kLeadLevel = kThisSet == KernelSet::kAvx512 ? Level::kSecond : Level::kFirst;
+// The bytes that all heads take in a turn, by which prefetches also lead, and the cache that they fill. Intel's large
+// second-level caches allow long turns, which reload the sums less often. Skylake has too few miss buffers to refill
+// its first-level cache while memory occupies them.
+constexpr int kTurnBytes = kForSkylake || kForIceLake ? 64 << 10 : 16 << 10;
+constexpr Level kLeadLevel = kForSkylake ? Level::kSecond : Level::kFirst;
 
 // Asks for as much memory as the loops read. The slices of one head read the same memory, so each asks at only some of
 // its turns, and memory does not rest while the later ones work.

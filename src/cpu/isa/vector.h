@@ -18,6 +18,10 @@ constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kRegisters = kLanes == 16 || kIsArm ? 32 : 16;
 constexpr int kSumRegisters = kRegisters * 3 / 4;  // the rest hold a product's operands
 
+// Whose caches and prefetchers a set is tuned for. Of the others, avx512_bf16 is what AMD's processors take.
+constexpr bool kForSkylake = kThisSet == KernelSet::kAvx512;
+constexpr bool kForIceLake = kThisSet == KernelSet::kAvx512Vnni || kThisSet == KernelSet::kAmx;
+
 // Whether dot_pairs and dot_bytes are single instructions. They are correct either way.
 constexpr bool kHasPairDot = traits_of(kThisSet).dots >= Dots::kPairs;
 constexpr bool kHasByteDot = traits_of(kThisSet).dots >= Dots::kBytes;
