@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/index/product.h"
+#include "cpu/isa/bytes.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -86,12 +87,19 @@ class FloatScorer {
     }
   }
 
+  template <DType kType>
+  ATTNKIT_INLINE static Twin load_twin(const char* from) {
+    if constexpr (kType != DType::kFloat8E4M3) return {load<kType>(from), load<kType>(from + kLanes * kSizeOf<kType>)};
+    const Twin small = load_small_float8(from);
+    return {small.half[0] * kSmallFloat8Scale, small.half[1] * kSmallFloat8Scale};
+  }
+
   // Makes kLanes keys columns of the panel.
   template <DType kType>
   void transpose_keys(const char* const* rows, float* to) {
     const int channels = channels_;
     int c = 0;
-    // Widening after the transposition halves the shuffles.
+    // Widening after the transposition saves shuffles.
     for (; !kPairs && kType == DType::kBFloat16 && c + 2 * kLanes <= channels; c += 2 * kLanes) {
       product_.staging_turn();
       transpose_square([&](int i) ATTNKIT_INLINE_LAMBDA { return load(rows[i] + c * kSizeOf<kType>); },
@@ -99,6 +107,20 @@ class FloatScorer {
                          store(to + (c + 2 * i) * Product::kKeys, low_halves(bits_as<Words>(pairs)));
                          store(to + (c + 2 * i + 1) * Product::kKeys, high_halves(bits_as<Words>(pairs)));
                        });
+    }
+    for (; !kPairs && kSizeOf<kType> == 1 && kLanes > 4 && c + kVectorBytes <= channels; c += kVectorBytes) {
+      Words codes[kLanes];  // [channel][key]
+      product_.staging_turn();
+      transpose_square([&](int i) ATTNKIT_INLINE_LAMBDA { return load(rows[i] + c); },
+                       [&](int i, Floats quads)
+                           ATTNKIT_INLINE_LAMBDA { codes[i] = split_bytes(bits_as<Words>(quads)); });
+      product_.staging_turn();
+      const char* from = opaque(reinterpret_cast<const char*>(codes));
+      ATTNKIT_UNROLL
+      for (int i = 0; i < kVectorBytes; i += 2) {
+        const Twin twin = load_twin<kType>(from + i * kLanes);
+        for (int half = 0; half < 2; ++half) store(to + (c + i + half) * Product::kKeys, twin.half[half]);
+      }
     }
     for (; c < channels; c += kLanes * kStepChannels) {
       if (c % (2 * kLanes) == 0) product_.staging_turn();

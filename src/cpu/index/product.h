@@ -43,8 +43,10 @@ ATTNKIT_INLINE void transpose_square(LoadKey load_key, Take take) {
 template <Operands kOperands>
 class HeadProduct {
   using Product = Engine<kOperands>;
-  // A panel of more floats would not stay in the first cache.
-  static constexpr int kNarrowing = kOperands == Operands::kFloats && Product::kVectors * kLanes > 32 ? 2 : 1;
+  // A wider panel of floats takes fewer loads, but must stay in the first cache.
+  static constexpr int kMostFloatKeys = kForIceLake ? 64 : 32;
+  static constexpr int kNarrowing =
+      kOperands == Operands::kFloats && Product::kVectors * kLanes > kMostFloatKeys ? 2 : 1;
   static constexpr int kTurn = max_of(Product::kDepth, 8);
   static constexpr int kFewBlocks = 3;
   static constexpr int kRows = Product::kRows * kNarrowing;

@@ -1,4 +1,4 @@
-// Primitives on vectors of bytes, for codes of four bits.
+// Primitives on vectors of bytes.
 #pragma once
 
 #include "cpu/isa/simd.h"
@@ -6,6 +6,17 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+
+constexpr int by_place_in_word(int word) { return word % (kLanes / 4) * 4 + word / (kLanes / 4); }
+
+// The first byte of every word, then the second, and so on. Each of the two shuffles is one instruction.
+ATTNKIT_INLINE Words split_bytes(Words words) {
+  const auto within_128_bits = []<int... kByte>(Bytes x, std::integer_sequence<int, kByte...>) ATTNKIT_INLINE_LAMBDA {
+    return __builtin_shufflevector(x, x, kByte / 16 * 16 + kByte % 4 * 4 + kByte / 4 % 4 ...);
+  };
+  words = bits_as<Words>(within_128_bits(bits_as<Bytes>(words), std::make_integer_sequence<int, kVectorBytes>{}));
+  return shuffle<by_place_in_word>(words, words);
+}
 
 // Replaces each byte, which must be below 16, by that entry of a table.
 ATTNKIT_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
