@@ -417,3 +417,14 @@ def test_bits_do_not_depend_on_a_prefill_in_the_batch(backend):
 @pytest.mark.parametrize("heads", [2, 40])
 def test_a_softcap_at_either_end_of_float32(backend, heads, softcap):
     gqa([70], heads=heads, kv_heads=1, softcap=softcap).check(backend)
+
+
+@pytest.mark.parametrize("width", [12, 20, 40, 44, 64, 72, 80, 100, 112])
+@pytest.mark.parametrize("group", [1, 4, 32])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_key_that_scores_minus_infinity_gets_no_weight(width, group, dtype, backend):
+    """Key c is infinite in channel c. Whatever stands in for the channels past a row's end must not make that NaN."""
+    q, k, v = randn(1, 1, 2 * group, width, dtype=dtype).abs() + 1, *randn(2, 1, width + 9, 2, width, dtype=dtype)
+    k[0, range(width), :, range(width)] = -math.inf
+    case = Case(attnkit.attention, {"q": q, "k": k, "v": v}, width, dtype)
+    case.but(k=k[:, width:], v=v[:, width:]).expected.check(*case.run(backend))

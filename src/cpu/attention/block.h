@@ -217,6 +217,11 @@ struct BlockRows {
       load_from(problem.q_rope, run.first + plain - problem.q_width, run.width - plain, to + plain);
     for (int c = 0; problem.quantises_q && c < run.width; c += kGgmlBlock) round_to_q8_0(to + c);
     if (run.folded) apply_folded_scales(problem.streams[0], run, row.head / problem.group(), to);
+    if (const int last = (run.width - 1) / kLanes * kLanes; last % kTwin == 0) {
+      // The keys' last vector is read twice. A query of 0 against the repeat would turn an infinite key into NaN.
+      const Floats half = load(to + last) * 0.5F;
+      store_as(to + last, Twin{half, half});
+    }
     for (int c = 0; operands == Operands::kFloats && run.split && c < kRunWidth; c += kTwin) split_twin(to + c);
     pack_words(operands, to, kRunWidth);
   }

@@ -81,7 +81,7 @@ struct Reader {
   static constexpr int kTwinBytes = kTwin * kSizeOf<kType>;
   static constexpr bool kExactInPairs = kType == DType::kBFloat16 || kScales == Scales::kPerKey;
 
-  // An odd last vector is read twice. Queries are 0 there, and no result is taken from there.
+  // An odd last vector is read twice. Queries are halved to match, and no result is taken from the repeat.
   ATTNKIT_INLINE static Place place(const HeadCodes& codes, int64_t twin, int64_t row) {
     const int64_t first = row + codes.vector_offsets[2 * twin];
     const int64_t second =

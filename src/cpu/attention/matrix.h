@@ -51,7 +51,7 @@ ATTNKIT_INLINE Words as_two_terms(Floats x) {
 ATTNKIT_INLINE Words twice(Words bfloat16) { return bfloat16 | bfloat16 >> 16; }
 
 // A cache line of bfloat16 at a time, so that the words that the engine needs first have long been stored by then. Past
-// the end of the run, where queries are 0, its last twin stands in.
+// the end of the run its last twin stands in, which no product reads.
 template <class Reader, Operands kOperands>
 void stage_keys(const Codes& codes, Range keys, float* staged, int64_t pitch, Pace& shared_pace) {
   constexpr int kTwinWords = kTwin / channels_per_word(kOperands);
@@ -257,7 +257,7 @@ struct Products {
     const float* row_scales = (integers ? block.integer_scales : block.scales) + slice * block.columns;
     const int strips = block.stride / kStripColumns;
     const float* right = queries + slice * strips * strip_pitch() + run.first_word * kStripColumns;
-    const int steps = round_up(ceil_div(run.width, channels_per_word(run.operands)), MatrixEngine::kDepth);
+    const int steps = round_up(round_up(run.width, kTwin) / channels_per_word(run.operands), MatrixEngine::kDepth);
     const int pitch =
         run.words() | kStripColumns;  // an odd count of cache lines spreads the keys over the cache's sets
     const int at_once = max_of(kStagedWords / pitch / kKeyBlock, 1) * kKeyBlock;
