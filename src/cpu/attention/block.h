@@ -160,8 +160,8 @@ struct BlockRows {
     find_kept_queries(convoy, party, words, kept);
     for (int first = 0; first < stride; first += kLanes) {
       for (int word = 0; word < words; word += kLanes) {
-        blocked::pack_queries([&](int i) { return load(kept[first + i] + word); }, first, stride, false,
-                              packed + word * stride);
+        blocked::pack_queries([&](int i) { return load(kept[first + i] + word); }, first, stride, false, words,
+                              packed + word * blocked::panel_rows(stride));
       }
     }
   }
@@ -175,9 +175,9 @@ struct BlockRows {
       for (const Run& run : runs) {
         for (int i = 0; i < at_once; ++i) load_query(problem, rows[first + i], run, words[i]);
         for (int word = 0; word * channels_per_word(run.operands) < round_up(run.width, kTwin); word += kLanes) {
-          float* to = slice + (run.first_word + word) * stride;
+          float* to = slice + (run.first_word + word) * blocked::panel_rows(stride);
           const auto load_row = [&](int i) { return load(words[i] + word); };
-          if (!is_streamed) blocked::pack_queries(load_row, first % stride, stride, is_band, to);
+          if (!is_streamed) blocked::pack_queries(load_row, first % stride, stride, is_band, runs.words(), to);
           for (int i = 0; is_streamed && i < at_once; ++i) store(to + i * kLanes, load_row(i));
         }
         for (int c = 0; is_streamed && digits::suit(problem, run) && c < run.width; c += digits::kBlock)

@@ -19,7 +19,7 @@ ATTNKIT_INLINE int stride_for(int rows) {
 
 // With no more rows than this, memory is the limit too. The loops then ask for as much of it as they read, since
 // Zen drops prefetches that are left for a burst at the tile's end. Intel's cores drop none, and stall at this pace.
-constexpr int kFewRows = kForSkylake || kForIceLake ? 0 : 16;
+constexpr int kFewRows = kLanes < 16 || kForSkylake || kForIceLake ? 0 : 16;
 
 // ---- Scores
 
@@ -43,11 +43,16 @@ ATTNKIT_INLINE void with_panel(int stride, bool is_band, Visitor visit) {
   });
 }
 
-// Packs kLanes words of the kLanes rows from `row` on.
+// A slice's queries are [panel][word][row], so that a product reads them in order and at constant distances.
+ATTNKIT_INLINE int panel_rows(int stride) { return min_of(stride, Shape::kVectors * kLanes); }
+
+// Packs kLanes words of the kLanes rows from `row` on. `to` is the first of those words in the first panel.
 template <class LoadRow>
-void pack_queries(LoadRow load_row, int row, int stride, bool is_band, float* to) {
-  with_panel(stride, is_band,
-             [&]<int, int kWords>() { pack_panel<kWords>(load_row, to + row * kWords, stride * kWords); });
+void pack_queries(LoadRow load_row, int row, int stride, bool is_band, int row_words, float* to) {
+  with_panel(stride, is_band, [&]<int kVectors, int kWords>() {
+    constexpr int kRows = kVectors * kLanes;
+    pack_panel<kWords>(load_row, to + row / kRows * kRows * row_words + row % kRows * kWords, kRows * kWords);
+  });
 }
 
 // The two places from which a product can read keys: the buffer, as [key][word], or the cache itself.
@@ -155,10 +160,11 @@ template <Operands kOperands, int kRowVectors, int kWords, int kStride, class Ke
   const int64_t stride = kStride ? kStride : step.stride;
   Prefetches prefetches = pending;
   for (int row = 0; row < stride; row += kRowVectors * kLanes) {
+    const Panel queries{step.queries + row * step.query_words, kRowVectors * kLanes * kWords};
     for (int first = 0; first < step.count; first += Product::kRows) {
       typename Product::Sums sums[Product::kRows][kRowVectors * kWords] = {};
       Product::template multiply<kTurnWords / kWords>(
-          sums, keys.template block<Product::kRows, kWords>(first), Panel{step.queries + row, stride * kWords},
+          sums, keys.template block<Product::kRows, kWords>(first), Panel{queries},
           keys.turns, [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<kLinesPerTurn>(); });
       add_to_scores<kWords>(sums, step, first, row, stride);
     }
@@ -270,7 +276,7 @@ void stage_and_weigh(const ValueStep& step, int channel, int steps, float* stage
                                                   if (asks) prefetches.issue<ceil_div(kLines, 2)>();
                                                 });
   pending = prefetches;
-  add_to_sums(sums, step.corrections, step.sums + channel);
+  add_to_sums(sums, step.sums + channel);
 }
 
 template <Operands kOperands, int kRows, int kVectors, int kStride = 0>
@@ -284,7 +290,7 @@ void weigh_rows(const ValueStep& step, Range rows, int channel, int steps, const
     Engine<kOperands>::template multiply<kTurnSteps>(
         sums, Rows<>{step.weights + row, 1, stride}, Panel{staged, kVectors * kLanes}, steps / kTurnSteps,
         [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<channels_per_word(kOperands)>(); });
-    add_to_sums(sums, step.corrections + row, totals);
+    add_to_sums(sums, totals);
   }
   pending = prefetches;
 }

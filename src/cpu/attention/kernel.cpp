@@ -224,9 +224,11 @@ class Worker {
 
   ScoreStep score_step(const Tile& tile, const Run& run, Range heads, int slice, float* scores) {
     const float* scales = run.operands == Operands::kShorts ? block_.integer_scales : block_.scales;
+    const int words = loader_.keys(0).words();
     return {.keys = loader_.open(tile, run, heads),
             .count = tile.count,
-            .queries = queries_ + (slice * loader_.keys(0).words() + run.first_word) * block_.stride,
+            .queries = queries_ + slice * words * block_.stride + run.first_word * blocked::panel_rows(block_.stride),
+            .query_words = words,
             .row_scales = scales + slice * block_.columns,
             .scores = scores,
             .stride = block_.stride,
@@ -239,7 +241,6 @@ class Worker {
     return {.values = loader_.open(tile, run, heads),
             .count = tile.count,
             .weights = weights,
-            .corrections = softmax_.corrections(slice),
             .sums = partial.values(run.first / kRunWidth, slice * block_.stride),
             .run_pitch = partial.run_pitch(),
             .stride = block_.stride,
@@ -273,7 +274,7 @@ class Worker {
                    });
     for (int slice = 0; slice < block_.slices; ++slice) {
       for (int i = 0; i < 4; ++i) prefetches.issue<4, streamed::kLeadLevel>();  // memory need not rest meanwhile
-      softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice));
+      softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice), partial);
     }
     for_each_sweep(
         loader_.streamed_values(tile.stream), [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
@@ -290,7 +291,7 @@ class Worker {
         blocked::score(run, score_step(tile, run, head, slice, scores_), staged_, prefetches);
       }
       const auto weigh = [&]<Operands kOperands>() {
-        softmax_.make_weights<kOperands>(tile, slice, scores_);
+        softmax_.make_weights<kOperands>(tile, slice, scores_, partial);
         for (const Run& run : loader_.values(tile.stream)) {
           blocked::weigh<kOperands>(value_step(tile, run, head, slice, scores_, partial), staged_, prefetches);
         }

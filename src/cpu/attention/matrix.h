@@ -168,14 +168,14 @@ void stage_values(const Codes& values, int count, float* strips, Pace& shared_pa
   shared_pace = pace;
 }
 
-[[gnu::noinline]] inline void add_values(const MatrixProduct& product, const float* corrections, float* totals,
+[[gnu::noinline]] inline void add_values(const MatrixProduct& product, float* totals,
                                          Pace& shared_pace) {
   Pace pace = shared_pace;
   MatrixEngine::multiply<Operands::kPairs>(
       product, [&](int work) ATTNKIT_INLINE_LAMBDA { pace(work); },
       [=](int row, int channel, Floats sums) ATTNKIT_INLINE_LAMBDA {
         float* at = totals + row * kRunWidth + channel;
-        store(at, multiply_add(load(at), splat(corrections[row]), sums));
+        store(at, load(at) + sums);
       });
   shared_pace = pace;
 }
@@ -214,11 +214,11 @@ struct Products {
       for (const Run& run : loader.matrix_keys(tile.stream)) {
         score(loader.open(tile, run, head), run, tile.count, slice, pace);
       }
-      softmax.make_weights<Operands::kPairs>(tile, slice, scores);
+      softmax.make_weights<Operands::kPairs>(tile, slice, scores, partial);
       transpose_weights(scores, tile.count, block.stride, staged);
       for (const Run& run : loader.values(tile.stream)) {
         float* totals = partial.values(run.first / kRunWidth, slice * block.stride);
-        weigh(loader.open(tile, run, head), tile.count, softmax.corrections(slice), totals, pace);
+        weigh(loader.open(tile, run, head), tile.count, totals, pace);
       }
     }
     prefetches = pace.rest();
@@ -270,14 +270,14 @@ struct Products {
     }
   }
 
-  void weigh(const Codes& values, int count, const float* corrections, float* totals, Pace& pace) const {
+  void weigh(const Codes& values, int count, float* totals, Pace& pace) const {
     float* right = staged + kBlockRows * kTileSteps;  // after the weights
     const int strips = ceil_div(values.twins() * kTwin, kStripColumns);
     with_reader(values, [&]<class Reader>(Reader) { stage_values<Reader>(values, count, right, pace); });
     for (int strip = 0; strip < strips; ++strip) {
       MatrixEngine::arrange(right + strip * kValueStripWords, padded_steps(count), right + strip * kValueStripWords);
     }
-    add_values({staged, kTileSteps, right, kValueStripWords, block.real_rows, strips, padded_steps(count)}, corrections,
+    add_values({staged, kTileSteps, right, kValueStripWords, block.real_rows, strips, padded_steps(count)},
                totals, pace);
   }
 };

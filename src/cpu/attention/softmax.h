@@ -25,6 +25,13 @@ class Partial {
     memset(values(0, 0), 0, sizeof(float) * runs_ * rows_ * kRunWidth);
   }
 
+  ATTNKIT_INLINE void rescale(int row, float factor) const {
+    for (int run = 0; run < runs_; ++run) {
+      float* sums = values(run, row);
+      for (int c = 0; c < kRunWidth; c += kLanes) store(sums + c, load(sums + c) * factor);
+    }
+  }
+
   // Row 0 here is row `first` of the later result.
   void merge(const Partial& later, int first = 0) const {
     alignas(kCacheLine) float own_factors[kBlockRows];
@@ -97,12 +104,10 @@ class Softmax {
     }
   }
 
-  // By column: the factors that bring a slice's running sums to the reference of the weights last made.
-  const float* corrections(int slice) const { return corrections_ + slice * block_.columns; }
-
+  // Brings the running sums to the new weights' reference too.
   // With kPairs, the weights of keys 2k and 2k + 1 end up together where the scores of key k were.
   template <Operands kOperands>
-  void make_weights(const Tile& tile, int slice, float* scores) {
+  void make_weights(const Tile& tile, int slice, float* scores, const Partial& partial) {
     const int keys = round_up(tile.count, kKeys);
     if (tile.stream == 0) modify(tile, slice, scores);
     if (tile.masked) add_mask(tile, slice, scores);
@@ -136,7 +141,13 @@ class Softmax {
         }
       }
       const Floats correction = exp(previous - reference);
-      store(corrections_ + state, correction);
+      // Few rows find a new largest score, except in the first tile, where there is nothing to correct yet.
+      const Ints rows = lane_indices() + column;
+      uint32_t risen = lane_bits((correction != 1) & (previous != -kInfinity) & (rows < block_.stride));
+      for (; risen != 0; risen &= risen - 1) {
+        const int lane = __builtin_ctz(risen);
+        partial.rescale(slice * block_.stride + column + lane, correction[lane]);
+      }
       store(references_ + state, largest);
       store(totals_ + state, multiply_add(load(totals_ + state), correction, total));
     }
@@ -284,7 +295,6 @@ class Softmax {
   const BlockRows& block_;
   alignas(kCacheLine) float references_[kMaxColumns];
   alignas(kCacheLine) float totals_[kMaxColumns];
-  alignas(kCacheLine) float corrections_[kMaxColumns];
   alignas(kCacheLine) float terms_[kLanes][kMaxTile + kLanes];
 };
 

@@ -12,6 +12,7 @@ struct ScoreStep {
   const Codes& keys;
   int count;  // of keys
   const float* queries;
+  int query_words;  // of a whole row
   const float* row_scales;
   float* scores;
   int stride;  // the slice's rows, with padding
@@ -19,12 +20,11 @@ struct ScoreStep {
   bool first;
 };
 
-// sums = corrections * sums + weights * values, for one run of channels.
+// sums += weights * values, for one run of channels.
 struct ValueStep {
   const Codes& values;
   int count;  // of keys
   const float* weights;
-  const float* corrections;
   float* sums;
   int64_t run_pitch;  // from the sums of one kRunWidth channels to those of the next
   int stride;
@@ -56,14 +56,13 @@ ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visito
 // A tile's products start from zero and join the running sums once, which keeps the rounding error of long sums low.
 // Two vectors are kTwinPitch channels from the next two, and kHalvesApart from each other.
 template <int kTwinPitch = kTwin, int kHalvesApart = kLanes, int kRows, int kVectors>
-ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], const float* corrections, float* sums) {
+ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], float* sums) {
   ATTNKIT_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    const Floats correction = splat(corrections[row]);
     ATTNKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       float* at = sums + row * kRunWidth + v / 2 * kTwinPitch + v % 2 * kHalvesApart;
-      store(at, multiply_add(load(at), correction, pinned(tile[row][v])));
+      store(at, load(at) + pinned(tile[row][v]));
     }
   }
 }

@@ -293,14 +293,13 @@ template <class Reader, int kUsed>
       const auto totals = [&](int64_t channel) {
         return step.sums + channel / kRunWidth * step.run_pitch + row * kRunWidth + channel % kRunWidth;
       };
-      const float* corrections = step.corrections + row / kRows * kLanes + row % kRows;
       if constexpr (Reader::kScales == Scales::kInWeights) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) sums[i / kVectors][i % kVectors] *= Reader::kUnits[i % 2];
-        add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums, corrections,
+        add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums,
                                                                            totals(Reader::channel(twin)));
       } else {
-        add_to_sums(sums, corrections, totals(twin * kTwin));
+        add_to_sums(sums, totals(twin * kTwin));
       }
     };
     constexpr int kTwins = min_of(kSums / 2 / kUsed, kRunWidth / kTwin);
