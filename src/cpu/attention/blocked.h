@@ -269,7 +269,7 @@ void stage_and_weigh(const ValueStep& step, int channel, int steps, float* stage
   prefetch_sums<kLeadingRows, kVectors>(step.sums + channel);
   Floats sums[kLeadingRows][kVectors] = {};
   constexpr int kLines = ceil_div(channels_per_word(kOperands) * kVectors / 2 * Reader::kTwinBytes, int{kCacheLine});
-  const bool asks = step.stride <= kFewRows;
+  const bool asks = kFewRows > 0 && step.stride <= kFewRows;
   Prefetches prefetches = pending;
   VectorEngine<kOperands>::template multiply<1>(sums, Rows<>{step.weights, 1, step.stride}, values, steps,
                                                 [&]() ATTNKIT_INLINE_LAMBDA {
