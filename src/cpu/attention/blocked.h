@@ -164,8 +164,8 @@ template <Operands kOperands, int kRowVectors, int kWords, int kStride, class Ke
     for (int first = 0; first < step.count; first += Product::kRows) {
       typename Product::Sums sums[Product::kRows][kRowVectors * kWords] = {};
       Product::template multiply<kTurnWords / kWords>(
-          sums, keys.template block<Product::kRows, kWords>(first), Panel{queries},
-          keys.turns, [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<kLinesPerTurn>(); });
+          sums, keys.template block<Product::kRows, kWords>(first), Panel{queries}, keys.turns,
+          [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<kLinesPerTurn>(); });
       add_to_scores<kWords>(sums, step, first, row, stride);
     }
   }

@@ -66,6 +66,11 @@ class Worker {
     const Stream& stream = problem_.streams[0];
     sweep_keys_ = streamed::kTile;
     lead_ = kWholeTile;
+    in_strands_ = streamed::kHasStrands && block_.is_streamed && block_.head_rows == 1 && !values_follow_keys(stream);
+    if (in_strands_) {
+      sweep_keys_ = streamed::kKeyGroup;
+      return;
+    }
     if (!block_.is_streamed || stream.values.width == 0 || problem_.stream_count > 1) return;
     for (const Runs* runs : {&loader_.streamed_keys(0), &loader_.streamed_values(0)}) {
       if (runs->count > 1 || !runs->runs[0].direct) return;
@@ -82,6 +87,16 @@ class Worker {
     // The scores pass over such rows twice as fast as prefetches do.
     if (values_follow_keys(stream))
       lead_ += streamed::kTile * stream.values.bytes(problem_.value_width) * heads_.size();
+  }
+
+  // Whether the processor finds a tile's memory by itself. It needs about a page without a gap to get going.
+  bool has_long_strands(const Stream& stream, const Tile& tile) const {
+    const auto is_long = [&](const RowPart& part) {
+      const int64_t bytes = part.bytes(part.width) * heads_.size();
+      const bool whole_slots = bytes == part.codes.stride[1] && tile.stretches <= streamed::kKeyGroup;
+      return bytes * (whole_slots ? ceil_div(tile.count, streamed::kKeyGroup) : 1) >= kMemoryPage;
+    };
+    return in_strands_ && is_long(stream.keys.main) && is_long(stream.values);
   }
 
   void take(const Stream& stream, Range entries, Tile& tile) {
@@ -116,7 +131,7 @@ class Worker {
       const int first = all.begin + static_cast<int>(skipped);
       take(stream, {first, min_of(first + tile_size_, all.end)}, tile);
     }
-    return spans_.add(stream, tile, heads_, lead_);
+    return has_long_strands(stream, tile) ? spans_.restart() : spans_.add(stream, tile, heads_, lead_);
   }
 
   void fetch_outputs(Prefetches& prefetches) {
@@ -256,7 +271,8 @@ class Worker {
                                   .keys = sweep_keys_,
                                   .query_pitch = loader_.keys(0).words() * streamed::kRows,
                                   .rows = block_.real_rows,
-                                  .head_rows = block_.head_rows};
+                                  .head_rows = block_.head_rows,
+                                  .in_strands = in_strands_};
       for (int head = heads_.begin; head < heads_.end; head += sweep.heads) {
         visit(run, Range{head, head + sweep.heads}, (head - heads_.begin) * block_.slices_per_head, sweep);
       }
@@ -322,6 +338,7 @@ class Worker {
   Softmax softmax_;
   Range heads_;
   bool pairs_ = false;  // whether weights and values are multiplied as bfloat16
+  bool in_strands_ = false;
   int tile_size_ = 0;
   int sweep_keys_ = 0;
   int64_t lead_ = kWholeTile;

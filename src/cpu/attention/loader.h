@@ -77,8 +77,8 @@ class Loader {
         Run& run = keys_[i].runs[index];
         const RowPart& part = part_of(problem.streams[i], run.part);
         run.operands = operands;
-        run.in_place = operands == Operands::kPairs && part.codes.dtype == DType::kBFloat16 &&
-                       run.width % kTwin == 0 && in_vectors(part, run, 2 * kTurnWords);
+        run.in_place = operands == Operands::kPairs && part.codes.dtype == DType::kBFloat16 && run.width % kTwin == 0 &&
+                       in_vectors(part, run, 2 * kTurnWords);
         run.first_word = word;
       }
       word += keys_[0].runs[index].words();

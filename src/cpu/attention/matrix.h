@@ -168,8 +168,7 @@ void stage_values(const Codes& values, int count, float* strips, Pace& shared_pa
   shared_pace = pace;
 }
 
-[[gnu::noinline]] inline void add_values(const MatrixProduct& product, float* totals,
-                                         Pace& shared_pace) {
+[[gnu::noinline]] inline void add_values(const MatrixProduct& product, float* totals, Pace& shared_pace) {
   Pace pace = shared_pace;
   MatrixEngine::multiply<Operands::kPairs>(
       product, [&](int work) ATTNKIT_INLINE_LAMBDA { pace(work); },
@@ -277,8 +276,8 @@ struct Products {
     for (int strip = 0; strip < strips; ++strip) {
       MatrixEngine::arrange(right + strip * kValueStripWords, padded_steps(count), right + strip * kValueStripWords);
     }
-    add_values({staged, kTileSteps, right, kValueStripWords, block.real_rows, strips, padded_steps(count)},
-               totals, pace);
+    add_values({staged, kTileSteps, right, kValueStripWords, block.real_rows, strips, padded_steps(count)}, totals,
+               pace);
   }
 };
 

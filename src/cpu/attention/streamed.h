@@ -53,17 +53,36 @@ struct Sweep {
   int query_pitch;  // from one slice's queries to the next's
   int rows;         // of a KV head, without padding
   int head_rows;    // with padding. If 1, four heads share a slice
+  bool in_strands;  // then `keys` is kKeyGroup
 };
 
 constexpr int kKeyGroup = 8;
 constexpr int kScorePitch = kTile * kRows;
+
+// Heads of one row leave the core time to spare, and Zen's own prefetcher then delivers a quarter more than software
+// can ask for, if it follows several long strands of memory. So a tile is cut into kKeyGroup strands of adjacent keys,
+// a group takes one key of each, and the loops look only a little way along them.
+constexpr bool kHasStrands = kLanes == 8;
+constexpr int kStrandLead = 256;  // bytes
+
+// The group that takes the place of the keys from `first` on.
+struct KeyGroup {
+  int first;
+  int step = 1;
+
+  ATTNKIT_INLINE KeyGroup(const Sweep& sweep, int count, int place) : first(place) {
+    if (!kHasStrands || !sweep.in_strands) return;
+    first /= kKeyGroup;
+    step = ceil_div(count, kKeyGroup);
+  }
+};
 
 // Calls visit(keys, head, slice, pace).
 template <class Visit>
 ATTNKIT_INLINE void for_each_slice(const Sweep& sweep, int count, Prefetches& pending, Visit visit) {
   constexpr uint32_t kEveryNthBit[] = {0xFFFFFFFF, 0xAAAAAAAA, 0x92492492};
   Pace pace{pending, kEveryNthBit[sweep.slices_per_head - 1]};
-  const auto [heads, slices_per_head, step, query_pitch, rows, head_rows] = sweep;
+  const int heads = sweep.heads, slices_per_head = sweep.slices_per_head, step = sweep.keys;
   for (int first = 0; first < count; first += step) {
     const Range keys{first, min_of(first + step, count)};
     for (int head = 0; head < heads; ++head) {
@@ -154,8 +173,11 @@ template <class Reader, Operands kOperands>
     const HeadCodes codes(step.keys, head);
     const int64_t slice = head * sweep.head_rows / kRows, row = head * sweep.head_rows % kRows;
     const float scale = step.row_scales[slice * kLanes + row];
-    for (int64_t first = range.begin; first < range.end; first += kKeyGroup) {
-      const char* const* rows = step.keys.rows + first;
+    for (int first = range.begin; first < range.end; first += kKeyGroup) {
+      const KeyGroup group(sweep, step.count, first);
+      const char* rows[kKeyGroup];
+      ATTNKIT_UNROLL
+      for (int key = 0; key < kKeyGroup; ++key) rows[key] = step.keys.rows[group.first + key * group.step];
       Floats sums[max_of(kKeyGroup, kLanes)] = {};
       const float* queries = step.queries + slice * sweep.query_pitch + row * kLanes;
       for (int64_t twin = 0; twin < twins; ++twin, queries += kVectors * kRows * kLanes) {
@@ -164,6 +186,7 @@ template <class Reader, Operands kOperands>
         const Twin query{load(queries), load(queries + (kVectors - 1) * kRows * kLanes)};
         ATTNKIT_UNROLL
         for (int key = 0; key < kKeyGroup; ++key) {
+          if constexpr (kHasStrands) prefetch<Level::kFirst>(rows[key] + place.first + kStrandLead);
           const Twin channels = read_keys<Reader, kOperands>({rows[key]}, place);
           for (int i = 0; i < kVectors; ++i)
             sums[key] = VectorEngine<kOperands>::add(channels.half[i], query.half[i], sums[key]);
@@ -172,10 +195,10 @@ template <class Reader, Operands kOperands>
       float dots[max_of(kKeyGroup, kLanes)];
       ATTNKIT_UNROLL
       for (int key = 0; key < kKeyGroup; key += kLanes) store(dots + key, sum_each(sums + key) * scale);
-      float* scores = step.scores + slice * kScorePitch + first * kRows + row;
+      float* scores = step.scores + slice * kScorePitch + group.first * kRows + row;
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeyGroup; ++key)
-        scores[key * kRows] = step.first ? dots[key] : scores[key * kRows] + dots[key];
+      for (int key = 0; key < kKeyGroup; ++key, scores += group.step * kRows)
+        *scores = step.first ? dots[key] : *scores + dots[key];
     }
   };
   for_each_slice(sweep, step.count, pending, visit);
@@ -193,11 +216,11 @@ inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, 
   });
 }
 
-// Adds some keys to the sums of kTwins twins of a slice.
+// Adds every step-th of some keys to the sums of kTwins twins of a slice.
 template <class Reader, int kTwins, int kUsed>
 ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, const char* const* scale_rows,
-                                Range keys, int64_t first_twin, const float* weights, Floats (&sums)[kUsed][2 * kTwins],
-                                Pace& pace) {
+                                Range keys, int64_t step, int64_t first_twin, const float* weights,
+                                Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
   constexpr int kLeastKeys = clamp_to(4 * int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
   constexpr int kKeys = kLeastKeys <= 2 ? 2 : kLeastKeys <= 4 ? 4 : 8;  // which divides kKeyGroup
   Place places[kTwins];
@@ -210,8 +233,11 @@ ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows,
   do {
     pace.keep<kKeys * kTwins * Reader::kTwinBytes>();
     ATTNKIT_UNROLL
-    for (int key = 0; key < kKeys; ++key, ++rows, ++scale_rows, weights += kRows) {
+    for (int key = 0; key < kKeys; ++key, rows += step, scale_rows += step, weights += step * kRows) {
       Twin channels[kTwins];
+      ATTNKIT_UNROLL
+      for (int twin = 0; twin < (kHasStrands && kUsed == 1 ? kTwins : 0); twin += 2)
+        prefetch<Level::kFirst>(*rows + places[twin].first + kStrandLead);
       ATTNKIT_UNROLL
       for (int twin = 0; twin < kTwins; ++twin) channels[twin] = Reader::floats({*rows, *scale_rows}, places[twin]);
       ATTNKIT_UNROLL
@@ -272,6 +298,13 @@ template <class Reader, int kUsed>
     const HeadCodes codes(values, head);
     const char* const* rows = values.rows;
     const int64_t row = kUsed == 1 ? head * sweep.head_rows : slice * kRows;  // of the sweep
+    Range taken = keys;
+    int key_step = 1;
+    if (kHasStrands && kUsed == 1 && sweep.in_strands) {
+      const KeyGroup group(sweep, count, keys.begin);
+      key_step = group.step;
+      taken = {group.first, group.first + kKeyGroup * key_step};
+    }
     if constexpr (Reader::kScales == Scales::kInWeights)
       scale_weights(codes, rows, keys, weights + slice * kScorePitch, scaled);
     const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
@@ -284,7 +317,7 @@ template <class Reader, int kUsed>
       for (int i = 0; i < kUsed * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
       }
-      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, keys, twin, factors, sums, pace);
+      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, taken, key_step, twin, factors, sums, pace);
       if (keys.end < count) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
@@ -296,8 +329,7 @@ template <class Reader, int kUsed>
       if constexpr (Reader::kScales == Scales::kInWeights) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) sums[i / kVectors][i % kVectors] *= Reader::kUnits[i % 2];
-        add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums,
-                                                                           totals(Reader::channel(twin)));
+        add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums, totals(Reader::channel(twin)));
       } else {
         add_to_sums(sums, totals(twin * kTwin));
       }
