@@ -139,7 +139,7 @@ struct Blocks {
     });
   }
 
-  // Each key is widened once, into memory, from where a load broadcasts it for nothing.
+  // Each key is widened once, a block ahead, into memory, from where a load broadcasts it for nothing.
   ATTNKIT_INLINE void widen(Words (&wide)[kKeys][kSteps / 2]) const {
     for_keys([&](int key) {
       ATTNKIT_UNROLL
@@ -177,16 +177,16 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
       for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
       Floats sums[kKeys] = {};
       const float* packed = step.queries + slice * sweep.query_pitch;
-      Words wide[kMaxWidth / kBlock][kKeys][kSteps / 2];
-      for (int64_t block = 0; in_shorts(kNibbles) && block < blocks; ++block)
-        Block{rows, codes.vector_offsets + block * kSteps}.widen(wide[block]);
+      Words wide[2][kKeys][kSteps / 2];
+      if (in_shorts(kNibbles)) Block{rows, codes.vector_offsets}.widen(wide[0]);
       for (int64_t block = 0; block < blocks; ++block, packed += kRows * kBlock) {
         pace.keep<kKeys * kBlock / kTwin * Reader::kTwinBytes>();
         const auto& queries = *reinterpret_cast<const Queries*>(packed);
         const Block part{rows, codes.vector_offsets + block * kSteps};
         Ints high[kKeys];
         if constexpr (in_shorts(kNibbles)) {
-          Block::dot_widened(queries, opaque(reinterpret_cast<const char*>(wide[block])), high);
+          if (block + 1 < blocks) Block{rows, codes.vector_offsets + (block + 1) * kSteps}.widen(wide[(block + 1) % 2]);
+          Block::dot_widened(queries, opaque(reinterpret_cast<const char*>(wide[block % 2])), high);
         } else if constexpr (kHasByteDot) {
           part.template dot_digits<kRounded>(queries, high);
         } else {
