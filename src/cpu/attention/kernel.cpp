@@ -79,8 +79,10 @@ class Worker {
         static_cast<int>(max_of(stream.keys.main.bytes(problem_.key_width), stream.values.bytes(problem_.value_width)));
     const bool apart = heads_lie_apart(stream.values);
     const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
-    // The more slices read a byte, the less its wait in the cache costs, and the more reloading their sums does.
-    const int turn_bytes = (streamed::kTurnBytes + streamed::kTurnBytes / 8) * block_.slices_per_head;
+    // The more slices read a byte, the more reloading their sums costs. With short vectors it matters more that the
+    // later slices still find it in the first-level cache.
+    const int turn_bytes =
+        (streamed::kTurnBytes + streamed::kTurnBytes / 8) * (kLanes < 16 ? 1 : block_.slices_per_head);
     const int groups = turn_bytes / key_bytes / streamed::kKeyGroup;
     if (!apart) sweep_keys_ = clamp_to(groups * streamed::kKeyGroup, streamed::kKeyGroup, streamed::kTile);
     lead_ = int64_t{sweep_keys_} * key_bytes;
