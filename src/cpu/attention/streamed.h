@@ -31,6 +31,9 @@ ATTNKIT_INLINE Floats spread(const void* per_key) {
 constexpr int kTurnBytes = kForSkylake || kForIceLake ? 64 << 10 : 16 << 10;
 constexpr Level kLeadLevel = kForSkylake ? Level::kSecond : Level::kFirst;
 
+// What the values' loop asks for at once.
+constexpr int kBurstBytes = (kLanes == 8 ? 2 : 4) * kCacheLine;
+
 // Asks for as much memory as the loops read. The slices of one head read the same memory, so each asks at only some of
 // its turns, and memory does not rest while the later ones work.
 struct Pace {
@@ -144,9 +147,11 @@ template <class Reader, Operands kOperands, int kUsed>
       };
       int64_t twin = 0;
       for (; kTwins > 1 && twin + kTwins <= twins; twin += kTwins) {
-        pace.keep<kTwins * kKeys * Reader::kTwinBytes>();
         ATTNKIT_UNROLL
-        for (int i = 0; i < kTwins; ++i) add_twin(twin + i);
+        for (int i = 0; i < kTwins; ++i) {
+          if (i % 2 == 0) pace.keep<2 * kKeys * Reader::kTwinBytes>();
+          add_twin(twin + i);
+        }
       }
       for (; twin < twins; ++twin) {
         pace.keep<kKeys * Reader::kTwinBytes>();
@@ -221,7 +226,7 @@ template <class Reader, int kTwins, int kUsed>
 ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, const char* const* scale_rows,
                                 Range keys, int64_t step, int64_t first_twin, const float* weights,
                                 Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
-  constexpr int kLeastKeys = clamp_to(4 * int{kCacheLine} / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
+  constexpr int kLeastKeys = clamp_to(kBurstBytes / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
   constexpr int kKeys = kLeastKeys <= 2 ? 2 : kLeastKeys <= 4 ? 4 : 8;  // which divides kKeyGroup
   Place places[kTwins];
   ATTNKIT_UNROLL
