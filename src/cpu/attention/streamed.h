@@ -101,9 +101,11 @@ template <class Reader, class Visitor>
 ATTNKIT_INLINE void with_used_rows(const Sweep& sweep, Visitor visit) {
   if constexpr (kSizeOf<Reader::kType> == 2) {
     if (sweep.rows == 1) return visit.template operator()<1>();
-    if constexpr (kLanes < 16) {
-      if (sweep.rows == 2) return visit.template operator()<2>();
-    }
+  }
+  // ggml's values have a scale for each block, and a panel has one set of weights.
+  constexpr bool kFitsBlock = Reader::kScales == Scales::kInWeights && kSums / 4 * kTwin <= kGgmlBlock;
+  if constexpr (kLanes < 16 && (kSizeOf<Reader::kType> == 2 || kFitsBlock)) {
+    if (sweep.rows <= 2) return visit.template operator()<2>();
   }
   visit.template operator()<kRows>();
 }
