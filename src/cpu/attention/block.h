@@ -220,7 +220,7 @@ struct BlockRows {
     if (const int last = (run.width - 1) / kLanes * kLanes; last % kTwin == 0) {
       // The keys' last vector is read twice. A query of 0 against the repeat would turn an infinite key into NaN.
       const Floats half = load(to + last) * 0.5F;
-      store_as(to + last, Twin{half, half});
+      store_twin(to + last, {half, half});
     }
     for (int c = 0; operands == Operands::kFloats && run.split && c < kRunWidth; c += kTwin) split_twin(to + c);
     pack_words(operands, to, kRunWidth);

@@ -243,8 +243,15 @@ ATTNKIT_INLINE void with_reader(const Codes& codes, Visitor visit) {
   });
 }
 
+// A vector at a time: GCC copies a whole Twin in smaller pieces, which a load of a vector must then wait for.
+ATTNKIT_INLINE Twin load_twin(const float* from) { return {load(from), load(from + kLanes)}; }
+ATTNKIT_INLINE void store_twin(float* to, Twin twin) {
+  store(to, twin.half[0]);
+  store(to + kLanes, twin.half[1]);
+}
+
 // Between the order of channels and the split order.
-ATTNKIT_INLINE void split_twin(float* twin) { store_as(twin, split_alternate(load_as<Twin>(twin))); }
-ATTNKIT_INLINE void unsplit_twin(float* twin) { store_as(twin, join_alternate(load_as<Twin>(twin))); }
+ATTNKIT_INLINE void split_twin(float* twin) { store_twin(twin, split_alternate(load_twin(twin))); }
+ATTNKIT_INLINE void unsplit_twin(float* twin) { store_twin(twin, join_alternate(load_twin(twin))); }
 
 }  // namespace attnkit::cpu::ATTNKIT_ISA

@@ -47,7 +47,7 @@ class HeadProduct {
   static constexpr int kMostFloatKeys = kForIceLake ? 64 : 32;
   static constexpr int kNarrowing =
       kOperands == Operands::kFloats && Product::kVectors * kLanes > kMostFloatKeys ? 2 : 1;
-  static constexpr int kTurn = max_of(Product::kDepth, 8);
+  static constexpr int kTurn = max_of(Product::kDepth, kLanes == 8 ? 16 : 8);
   static constexpr int kFewBlocks = 3;
   static constexpr int kRows = Product::kRows * kNarrowing;
 
