@@ -18,7 +18,8 @@ ATTNKIT_INLINE int stride_for(int rows) {
 }
 
 // With no more rows than this, memory is the limit too. The loops then ask for as much of it as they read, since
-// Zen drops prefetches that are left for a burst at the tile's end. Intel's cores drop none, and stall at this pace.
+// Zen 5 drops prefetches that are left for a burst at the tile's end. Intel's cores drop none, and stall at this pace.
+// With shorter vectors the usual pace keeps up.
 constexpr int kFewRows = kLanes < 16 || kForSkylake || kForIceLake ? 0 : 16;
 
 // ---- Scores
@@ -156,7 +157,10 @@ ATTNKIT_INLINE void add_to_scores(const Sums (&sums)[kHeight][kVectors], const S
 template <Operands kOperands, int kRowVectors, int kWords, int kStride, class Keys>
 [[gnu::flatten]] void score_panels(const ScoreStep& step, Keys keys, Prefetches& pending) {
   using Product = Engine<kOperands>;
-  constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? kTurnWords / 2 : kTurnWords / 4;
+  // A whole block of narrow panels has turns to spare, and the slower it asks the less it waits.
+  constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? kTurnWords / 2
+                                : kStride > kRowVectors * kLanes ? 1
+                                                                 : kTurnWords / 4;
   const int64_t stride = kStride ? kStride : step.stride;
   Prefetches prefetches = pending;
   for (int row = 0; row < stride; row += kRowVectors * kLanes) {
