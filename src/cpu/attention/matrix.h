@@ -51,7 +51,7 @@ ATTNKIT_INLINE Words as_two_terms(Floats x) {
 ATTNKIT_INLINE Words twice(Words bfloat16) { return bfloat16 | bfloat16 >> 16; }
 
 // A cache line of bfloat16 at a time, so that the words that the engine needs first have long been stored by then. Past
-// the end of the run its last twin stands in, which no product reads.
+// the end of the run pairs are 0, as the queries are. Integers may be anything, and no product reads floats there.
 template <class Reader, Operands kOperands>
 void stage_keys(const Codes& codes, Range keys, float* staged, int64_t pitch, Pace& shared_pace) {
   constexpr int kTwinWords = kTwin / channels_per_word(kOperands);
@@ -75,7 +75,7 @@ void stage_keys(const Codes& codes, Range keys, float* staged, int64_t pitch, Pa
         if constexpr (kOperands == Operands::kQuads) {
           memcpy(to, from.codes + places[i].first, kTwin);
         } else if constexpr (kOperands == Operands::kPairs) {
-          store_as(to, Reader::pairs(from, places[i]));
+          store_as(to, i == 0 || first + i < twins ? Reader::pairs(from, places[i]) : Words{});
         } else {
           const Twin twin = Reader::floats(from, places[i]);
           store_as(to, as_two_terms(twin.half[0]));
