@@ -428,3 +428,10 @@ def test_a_key_that_scores_minus_infinity_gets_no_weight(width, group, dtype, ba
     k[0, range(width), :, range(width)] = -math.inf
     case = Case(attnkit.attention, {"q": q, "k": k, "v": v}, width, dtype)
     case.but(k=k[:, width:], v=v[:, width:]).expected.check(*case.run(backend))
+
+
+@pytest.mark.parametrize("value_width", [8, 16, 24, 48, 80])
+@pytest.mark.parametrize("heads", [2, 4, 32])
+@pytest.mark.parametrize("stored", [Format.Q8_0, Format.Q4_0], ids=["q8", "q4"])
+def test_values_may_end_within_a_block_of_their_key(value_width, heads, stored, backend):
+    mla([70, 1], heads=heads, width=96, value_width=value_width, cache={"dtype": stored}).check(backend)

@@ -167,7 +167,9 @@ class Loader {
       run.scales = part.scaled_by_channel() && !run.folded ? Scales::kPerChannel : Scales::kPerKey;
       if (!has_small_groups(part)) continue;
       run.scales = Scales::kPerGroup;
-      run.direct = run.direct && has_group_reader(part);
+      // A byte of such nibbles has a channel from each half of its block, so readers take only whole blocks.
+      const bool cuts_block = part.nibbles == Nibbles::kInt4Halves && run.width % kGgmlBlock != 0;
+      run.direct = run.direct && has_group_reader(part) && !cuts_block;
     }
     return runs;
   }
