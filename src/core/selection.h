@@ -88,11 +88,15 @@ struct Mask {
   ATTNKIT_INLINE explicit operator bool() const { return static_cast<bool>(terms); }
   ATTNKIT_INLINE int plane_of(int head) const { return planes == 1 ? 0 : head / plane_heads % planes; }
 
-  // The planes that some heads use, or all if those are not adjacent.
+  // The planes that some heads use, which count on from the last to the first.
   ATTNKIT_INLINE Range planes_of(Range heads) const {
     const int first = plane_of(heads.begin);
     const int end = first + (heads.end - 1) / plane_heads - heads.begin / plane_heads + 1;
-    return end <= planes ? Range{first, end} : Range{0, planes};
+    return {first, min_of(end, first + planes)};
+  }
+
+  ATTNKIT_INLINE int64_t plane_offset(int plane) const {
+    return (plane < planes ? plane : plane - planes) * terms.stride[2];
   }
 
   ATTNKIT_INLINE const char* row(int request, int token, int position, int head = 0) const {
@@ -108,7 +112,7 @@ struct Mask {
   // Whether any of some planes shows a key. `row` is of plane 0.
   ATTNKIT_INLINE bool shows(const char* row, Range among, int key) const {
     for (int plane = among.begin; plane < among.end; ++plane) {
-      if (term(row + plane * terms.stride[2], key) != -kInfinity) return true;
+      if (term(row + plane_offset(plane), key) != -kInfinity) return true;
     }
     return false;
   }

@@ -189,3 +189,17 @@ def test_a_page_that_the_mask_shows_must_exist(best_backend):
     case.arguments["mask"][1, 200] = True
     with refused("page_table", "names page -1 in column 12"):
         case.operator(**case.on(best_backend, check_values=True))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_kv_head_whose_planes_wrap_round_reads_no_others_keys(listed, backend):
+    """Heads 2 and 3 take planes 2 and 0, so the key that only plane 1 shows is hidden from their KV head."""
+    q, k, v = randn(1, 1, 6, 64), randn(1, 20, 3, 64), randn(1, 20, 3, 64)
+    mask = torch.ones(1, 1, 3, 20, dtype=torch.bool)
+    mask[:, :, [0, 2], 7] = False
+    lists = {"indices": ints([[[3, 7, 11]]])} if listed else {}
+    case = Case(attnkit.attention, {"q": q, "k": k, "v": v, "mask": mask, "cycle_mask_heads": True, **lists}, 64, BF16)
+    clean = case.check(backend)
+    v[0, 7, 1] = math.nan
+    assert same_bits(case.run(backend), clean)

@@ -18,14 +18,14 @@ ATTNKIT_INLINE KeyWord classify(const char* terms) {
 }
 
 template <DType kType>
-void summarise(const Mask& mask, const char* terms, int count, Range keys, SummaryRow to) {
+void summarise(const Mask& mask, const char* terms, Range planes, Range keys, SummaryRow to) {
   const int64_t stride = mask.terms.stride[3];
   Range extent{keys.begin, keys.begin};
   for (int first = keys.begin / kWordKeys * kWordKeys; first < keys.end && keys.size() > 0; first += kWordKeys) {
     const Range own = intersect(keys, {first, first + kWordKeys});
     KeyWord word{0, ~uint64_t{0}};
-    for (int plane = 0; plane < count; ++plane) {
-      const char* from = terms + plane * mask.terms.stride[2] + first * stride;
+    for (int plane = planes.begin; plane < planes.end; ++plane) {
+      const char* from = terms + mask.plane_offset(plane) + first * stride;
       char gathered[kWordKeys * kSizeOf<kType>];
       if (own.size() < kWordKeys || stride != kSizeOf<kType>) {
         memset(gathered, 0, sizeof gathered);
@@ -52,9 +52,10 @@ void summarise(const Mask& mask, const char* terms, int count, Range keys, Summa
 namespace attnkit::cpu {
 
 template <>
-void summarise_row<ATTNKIT_ISA::kThisSet>(const Mask& mask, const char* terms, int count, Range keys, SummaryRow to) {
+void summarise_row<ATTNKIT_ISA::kThisSet>(const Mask& mask, const char* terms, Range planes, Range keys,
+                                          SummaryRow to) {
   ATTNKIT_ISA::with_type(mask.terms.dtype == DType::kBool ? DType::kInt8 : mask.terms.dtype, [&]<DType kType>() {
-    if constexpr (kType != DType::kFloat8E4M3) ATTNKIT_ISA::summarise<kType>(mask, terms, count, keys, to);
+    if constexpr (kType != DType::kFloat8E4M3) ATTNKIT_ISA::summarise<kType>(mask, terms, planes, keys, to);
   });
 }
 

@@ -52,8 +52,8 @@ void MaskSummary::summarise(KernelSet set, int request, const TokenSpan& tokens,
   const Mask& mask = stream_->mask;
   const int position = stream_->select(stream_->span(request, plane), tokens, i).position;
   const Range planes = mask.planes_of({plane * problem_->group(), (plane + 1) * problem_->group()});
-  const char* terms = mask.row(request, tokens.first + i, position) + planes.begin * mask.terms.stride[2];
-  ATTNKIT_KERNEL(set, summarise_row)(mask, terms, planes.size(), needed(request, tokens, i, plane), to);
+  const char* terms = mask.row(request, tokens.first + i, position);
+  ATTNKIT_KERNEL(set, summarise_row)(mask, terms, planes, needed(request, tokens, i, plane), to);
 }
 
 void MaskSummary::make(const CpuCall& call) const {

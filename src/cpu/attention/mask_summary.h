@@ -85,8 +85,8 @@ class MaskSummary {
   bool by_token_ = false;
 };
 
-// Summarises `keys` of some rows of terms, which are `count` planes of the mask, a stride apart.
+// Summarises `keys` of some planes of a row of the mask. `terms` is of plane 0.
 template <KernelSet>
-void summarise_row(const Mask& mask, const char* terms, int count, Range keys, SummaryRow to);
+void summarise_row(const Mask& mask, const char* terms, Range planes, Range keys, SummaryRow to);
 
 }  // namespace attnkit::cpu
