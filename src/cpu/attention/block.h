@@ -181,7 +181,8 @@ struct BlockRows {
           for (int i = 0; is_streamed && i < at_once; ++i) store(to + i * kLanes, load_row(i));
         }
         for (int c = 0; is_streamed && digits::suit(problem, run) && c < run.width; c += digits::kBlock)
-          digits::pack(slice + (run.first_word + c) * stride, problem.streams[0].keys.main.nibbles);
+          digits::pack(slice + (run.first_word + c) * stride, problem.streams[0].keys.main.nibbles,
+                       problem.quantises_q);
       }
     }
   }

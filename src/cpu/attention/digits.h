@@ -15,19 +15,40 @@ constexpr int kSteps = kBlock / kLanes;  // each is kLanes channels
 constexpr int kRowLanes = kLanes / kRows;
 constexpr float kLargest = 127 << 8;  // so a query that was rounded to Q8_0 stays exact
 
-// AVX2 has no dot product of bytes. Those of nibbles are small enough to be added in 16 bits. Other keys are widened to
-// 16 bits there, and the queries' integers stay whole.
+// AVX2 has no dot product of bytes, so it widens the codes to shorts, and the queries' integers stay whole. The
+// exception is nibbles against queries of one digit, whose products are small enough to be added in 16 bits.
 constexpr bool kRuns = kHasByteDot || kThisSet == KernelSet::kAvx2;
-constexpr bool in_shorts(Nibbles nibbles) { return !kHasByteDot && nibbles == Nibbles::kNone; }
+constexpr bool in_shorts(Nibbles nibbles, bool rounded) {
+  return !kHasByteDot && (nibbles == Nibbles::kNone || !rounded);
+}
 
 // A block of a slice's queries. It takes the place of their floats.
 struct Queries {
-  Words high[kSteps];  // in shorts: the first half of each step's channels, and the second
+  Words high[kSteps];  // in shorts: for the block's first 16 channels and its last, by turn of the rows
   Words low[kSteps];
   Ints start;  // takes away what the keys' offset will add
   Floats step;
 };
 static_assert(sizeof(Queries) <= sizeof(float) * kRows * kBlock);
+
+// Shorts are not broadcast: a lane keeps its own two channels, and the rows take turns at it. Their sums move along
+// with them, and row r ends in the lanes that are r modulo kRows.
+constexpr int next_in_turn(int lane) { return lane / kRows * kRows + (lane + 1) % kRows; }
+constexpr int turn_of(int row, int lane) { return (row + kLanes - 1 - lane) % kRows; }
+
+template <int kKeys>
+ATTNKIT_INLINE void dot_in_turns(const Words (&codes)[kKeys][2], const Queries& queries, Ints start, Ints* dots) {
+  ATTNKIT_UNROLL
+  for (int turn = 0; turn < kRows; ++turn) {
+    const Words first = pinned(queries.high[turn]), last = pinned(queries.low[turn]);
+    ATTNKIT_UNROLL
+    for (int key = 0; key < kKeys; ++key) {
+      Ints own = pinned(dot_shorts(codes[key][0], first, turn == kRows - 1 ? start : Ints{}));
+      own = pinned(dot_shorts(codes[key][1], last, own));
+      dots[key] = turn == 0 ? own : pinned(own + shuffle<next_in_turn>(dots[key], dots[key]));
+    }
+  }
+}
 
 // What is added to a code before it is multiplied.
 ATTNKIT_INLINE constexpr uint32_t offset_of(Nibbles nibbles) {
@@ -44,8 +65,9 @@ inline bool suit(const AttentionProblem& problem, const Run& run) {
 }
 
 // From [vector][row][lane].
-inline void pack(float* block, Nibbles nibbles) {
-  const bool shorts = in_shorts(nibbles);
+inline void pack(float* block, Nibbles nibbles, bool rounded) {
+  const bool shorts = in_shorts(nibbles, rounded);
+  const Ints rows = shorts ? lane_indices() % kRows : lane_indices() / kRowLanes;
   Queries packed{};
   for (int row = 0; row < kRows; ++row) {
     const auto channels = [&](int step) { return load(block + (step * kRows + row) * kLanes); };
@@ -56,25 +78,28 @@ inline void pack(float* block, Nibbles nibbles) {
       spoilt += channels(step) * 0;
     }
     const float largest = max_lanes(extent);
-    packed.step = lane_indices() / kRowLanes == row ? splat(largest / kLargest + sum_lanes(spoilt)) : packed.step;
+    packed.step = rows == row ? splat(largest / kLargest + sum_lanes(spoilt)) : packed.step;
     for (int step = 0; largest > 0 && step < kSteps; ++step) {
       const auto whole = bits_as<Words>(round_to_ints(channels(step) / largest * kLargest));
-      char* high = reinterpret_cast<char*>(packed.high + step) + row * kLanes;
-      char* low = reinterpret_cast<char*>(packed.low + step) + row * kLanes;
       if (shorts) {
-        char halves[2][kLanes];
-        store_uint16(halves, whole & 0xFFFF);
-        memcpy(high, halves[0], kLanes);
-        memcpy(low, halves[1], kLanes);
+        uint32_t pairs[kLanes / 2];
+        store_uint16(pairs, whole & 0xFFFF);
+        for (int i = 0; i < kLanes / 2; ++i) {
+          const int lane = step % 2 * kLanes / 2 + i;
+          (step < 2 ? packed.high : packed.low)[turn_of(row, lane)][lane] = pairs[i];
+        }
       } else {
-        store_uint8(high, (whole + 128) >> 8 & 0xFF);
-        store_uint8(low, whole & 0xFF);
+        store_uint8(reinterpret_cast<char*>(packed.high + step) + row * kLanes, (whole + 128) >> 8 & 0xFF);
+        store_uint8(reinterpret_cast<char*>(packed.low + step) + row * kLanes, whole & 0xFF);
       }
     }
   }
-  const Words offsets = Words{} + offset_of(nibbles) * 0x01010101;
+  const Words offsets = splat(offset_of(nibbles) * (shorts ? 0x00010001 : 0x01010101));
+  Ints added{};
+  if (shorts) dot_in_turns<1>({{offsets, offsets}}, packed, Ints{}, &added);
   for (int step = 0; !shorts && step < kSteps; ++step)
-    packed.start -= dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
+    added += dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
+  packed.start = -added;
   memcpy(block, &packed, sizeof packed);
 }
 
@@ -122,89 +147,95 @@ struct Blocks {
     if constexpr (!kRounded) for_keys([&](int key) { high[key] = pinned(high[key] * 256 + low[key]); });
   }
 
-  // The same for nibbles, whose sums fit 16 bits.
-  template <bool kRounded>
+  // The same for nibbles and one digit, whose sums fit 16 bits.
   ATTNKIT_INLINE void dot_nibbles(const Queries& queries, Ints (&dots)[kKeys]) const {
     for_keys([&](int key) {
-      Shorts high, low;
+      Shorts sums{};
       ATTNKIT_UNROLL
-      for (int i = 0; i < kSteps; ++i) {
-        const Words bytes = read_bytes<kNibbles>(at(key, i), i);
-        high = pinned(multiply_bytes(bytes, queries.high[i]) + (i > 0 ? high : Shorts{}));
-        if constexpr (!kRounded) low = pinned(multiply_bytes(bytes, queries.low[i]) + (i > 0 ? low : Shorts{}));
-      }
-      const Ints rest =
-          kRounded ? queries.start >> 8 : dot_shorts(bits_as<Words>(low), splat(0x00010001U), queries.start);
-      dots[key] = pinned(dot_shorts(bits_as<Words>(high), splat(kRounded ? 0x00010001U : 0x01000100U), rest));
+      for (int i = 0; i < kSteps; ++i)
+        sums = pinned(multiply_bytes(read_bytes<kNibbles>(at(key, i), i), queries.high[i]) + sums);
+      dots[key] = pinned(dot_shorts(bits_as<Words>(sums), splat(0x00010001U), queries.start >> 8));
     });
   }
 
-  // Each key is widened once, a block ahead, into memory, from where a load broadcasts it for nothing.
-  ATTNKIT_INLINE void widen(Words (&wide)[kKeys][kSteps / 2]) const {
-    for_keys([&](int key) {
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kSteps / 2; ++i) wide[key][i] = load_int8_as_shorts(at(key, 2 * i));
-    });
-  }
-
-  ATTNKIT_INLINE static void dot_widened(const Queries& queries, const char* wide, Ints (&dots)[kKeys]) {
+  // Two keys at a time, which is what the registers hold.
+  ATTNKIT_INLINE void dot_widened(const Queries* queries, Ints (&dots)[kKeys]) const {
     ATTNKIT_UNROLL
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      const Words query = in_register(i % 2 == 0 ? queries.high[i / 2] : queries.low[i / 2]);
-      for_keys([&](int key) {
-        const auto codes = bits_as<Words>(broadcast<kRowLanes>(wide + 2 * kBlock * key + kLanes * i));
-        dots[key] = pinned(dot_shorts(codes, query, i > 0 ? dots[key] : Ints{}));
-      });
+    for (int key = 0; key < kKeys; key += 2, queries = opaque(queries)) {
+      Words codes[2][2];
+      ATTNKIT_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (kNibbles == Nibbles::kNone) {
+          codes[i][0] = pinned(load_int8_as_shorts(at(key + i, 0)));
+          codes[i][1] = pinned(load_int8_as_shorts(at(key + i, kSteps / 2)));
+        } else {
+          const Shorts both = load_uint8_as_shorts(at(key + i, 0));
+          codes[i][0] = pinned(bits_as<Words>(both & 15));
+          codes[i][1] = pinned(bits_as<Words>(both >> 4));
+        }
+      }
+      dot_in_turns(codes, *queries, kNibbles == Nibbles::kNone ? Ints{} : queries->start, dots + key);
     }
   }
 };
 
 constexpr int by_key_then_row(int lane) { return lane % kRows * kRowLanes + lane / kRows; }
 
+// A vector of scores, from the sums of its keys.
+template <bool kShorts>
+ATTNKIT_INLINE Floats sum_rows(Floats* sums) {
+  if constexpr (kShorts) {
+    return shuffle<lanes::halves<kRows, 0>>(sums[0], sums[1]) + shuffle<lanes::halves<kRows, 1>>(sums[0], sums[1]);
+  }
+  const Floats by_row = sum_each<kRowLanes>(sums);
+  return shuffle<by_key_then_row>(by_row, by_row);
+}
+
 template <class Reader, Nibbles kNibbles, bool kRounded = false>
 [[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
   constexpr bool kGgml = Reader::kScales == Scales::kPerGroup;
   using Block = Blocks<kNibbles, kGgml>;
   constexpr int kKeys = Block::kKeys;
+  constexpr bool kShorts = in_shorts(kNibbles, kRounded);
   const Codes& keys = step.keys;
-  const int64_t blocks = keys.vectors / kSteps;
   const auto visit = [&](Range range, int64_t head, int64_t slice, streamed::Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(keys, head);
+    const float* first_query = step.queries + slice * sweep.query_pitch;
+    const float* row_scales = step.row_scales + slice * kLanes;
     float* scores = step.scores + slice * streamed::kScorePitch;
     for (int64_t first = range.begin; first < range.end; first += kKeys) {
       const char* rows[kKeys];
       ATTNKIT_UNROLL
       for (int key = 0; key < kKeys; ++key) rows[key] = opaque(keys.rows[first + key] + codes.offset);
       Floats sums[kKeys] = {};
-      const float* packed = step.queries + slice * sweep.query_pitch;
-      Words wide[2][kKeys][kSteps / 2];
-      if (in_shorts(kNibbles)) Block{rows, codes.vector_offsets}.widen(wide[0]);
-      for (int64_t block = 0; block < blocks; ++block, packed += kRows * kBlock) {
+      const float* packed = first_query;
+      const int64_t* offsets = codes.vector_offsets;
+      do {
         pace.keep<kKeys * kBlock / kTwin * Reader::kTwinBytes>();
         const auto& queries = *reinterpret_cast<const Queries*>(packed);
-        const Block part{rows, codes.vector_offsets + block * kSteps};
+        const Block part{rows, offsets};
         Ints high[kKeys];
-        if constexpr (in_shorts(kNibbles)) {
-          if (block + 1 < blocks) Block{rows, codes.vector_offsets + (block + 1) * kSteps}.widen(wide[(block + 1) % 2]);
-          Block::dot_widened(queries, opaque(reinterpret_cast<const char*>(wide[block % 2])), high);
+        if constexpr (kShorts) {
+          part.dot_widened(&queries, high);
         } else if constexpr (kHasByteDot) {
           part.template dot_digits<kRounded>(queries, high);
         } else {
-          part.template dot_nibbles<kRounded>(queries, high);
+          part.dot_nibbles(queries, high);
         }
         Block::for_keys([&](int key) {
           Floats unit = kRounded ? queries.step * 256 : queries.step;
           if constexpr (kGgml) unit *= codes.scale_values[load_as<uint16_t>(part.at(key, 0) - 2)];
           sums[key] = add_product(to_floats(high[key]), unit, sums[key]);
         });
-      }
+        packed += kRows * kBlock;
+        offsets += kSteps;
+      } while (offsets <= codes.vector_offsets + codes.last_vector);
       ATTNKIT_UNROLL
       for (int key = 0; key < kKeys; key += kRowLanes) {
-        const Floats by_row = sum_each<kRowLanes>(sums + key);
-        Floats dots = shuffle<by_key_then_row>(by_row, by_row);
+        Floats dots = sum_rows<kShorts>(sums + key);
         if (!kGgml && !keys.unit) dots *= streamed::spread(keys.key_scales[head] + first + key);
         float* at = scores + (first + key) * kRows;
-        store(at, multiply_add(dots, load(step.row_scales + slice * kLanes), step.first ? Floats{} : load(at)));
+        store(at, multiply_add(dots, load(row_scales), step.first ? Floats{} : load(at)));
       }
     }
   };
@@ -214,7 +245,7 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
 template <DType kType, Nibbles kNibbles>
 void score_ggml(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
   using Reader = GroupReader<kType, kNibbles, true>;
-  (rounded ? score<Reader, kNibbles, !in_shorts(kNibbles)> : score<Reader, kNibbles>)(step, sweep, pending);
+  (rounded ? score<Reader, kNibbles, !in_shorts(kNibbles, true)> : score<Reader, kNibbles>)(step, sweep, pending);
 }
 
 inline void score(bool rounded, const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {

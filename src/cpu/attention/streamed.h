@@ -258,25 +258,34 @@ ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows,
   } while (rows < end);
 }
 
+// Lane i of each 128 bits, in all four of their lanes.
+template <int kLane>
+constexpr int within_rows(int lane) {
+  return lane / kRows * kRows + kLane;
+}
+
 // Multiplies some keys' weights by the scale of each of their blocks, into [block][key][row].
 // A panel may read whole groups of keys.
 ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* rows, Range keys, const float* weights,
                                   float* scaled) {
-  using Rows = float __attribute__((vector_size(kRows * sizeof(float))));
-  for (int64_t first = keys.begin; first < round_up(keys.end, kKeyGroup); first += kKeyGroup / 2) {
-    const char* starts[kKeyGroup / 2];
-    Rows plain[kKeyGroup / 2];
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  for (int64_t first = keys.begin; first < round_up(keys.end, kKeyGroup); first += kLanes) {
+    const char* starts[kLanes];  // in an order that needs no shuffle across 128 bits
     ATTNKIT_UNROLL
-    for (int i = 0; i < kKeyGroup / 2; ++i) {
-      starts[i] = opaque(rows[first + i] + codes.offset - 2);
-      plain[i] = load_as<Rows>(weights + (first + i) * kRows);
-    }
+    for (int i = 0; i < kLanes; ++i) starts[i] = opaque(rows[first + i % kRows * kKeysPerVector + i / kRows]);
+    const float* plain = weights + first * kRows;
     float* to = scaled + first * kRows;
     for (int64_t vector = 0; vector <= codes.last_vector; vector += kGgmlBlock / kLanes, to += kScorePitch) {
-      const int64_t offset = codes.vector_offsets[vector];
+      const int64_t offset = codes.offset + codes.vector_offsets[vector] - 2;
+      Halves bits{};
       ATTNKIT_UNROLL
-      for (int i = 0; i < kKeyGroup / 2; ++i)
-        store_as(to + i * kRows, plain[i] * codes.scale_values[load_as<uint16_t>(starts[i] + offset)]);
+      for (int i = 0; i < kLanes; ++i) bits[i] = load_as<uint16_t>(starts[i] + offset);
+      const Floats scales = load<DType::kFloat16>(&bits);
+      [&]<int... kVector>(std::integer_sequence<int, kVector...>) {
+        (store(to + kVector * kLanes, load(plain + kVector * kLanes) * shuffle<within_rows<kVector>>(scales, scales)),
+         ...);
+      }
+      (std::make_integer_sequence<int, kRows>{});
     }
   }
 }

@@ -7,6 +7,15 @@ namespace attnkit::cpu::ATTNKIT_ISA {
 
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 
+// 2 * kLanes of them.
+ATTNKIT_INLINE Shorts load_uint8_as_shorts(const void* from) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would widen each half apart
+  return bits_as<Shorts>(_mm256_cvtepu8_epi16(load_as<__m128i>(from)));
+#else
+  return bits_as<Shorts>(load_int8_as_shorts(from)) & 0xFF;
+#endif
+}
+
 constexpr int by_place_in_word(int word) { return word % (kLanes / 4) * 4 + word / (kLanes / 4); }
 
 // The first byte of every word, then the second, and so on. Each of the two shuffles is one instruction.
