@@ -6,6 +6,7 @@
 #include "cpu/attention/digits.h"
 #include "cpu/attention/listed_keys.h"
 #include "cpu/attention/seen_keys.h"
+#include "cpu/attention/staged.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
@@ -54,6 +55,9 @@ struct BlockRows {
 
   ATTNKIT_INLINE int padded_rows() const { return slices * stride; }
   ATTNKIT_INLINE int keys_per_vector() const { return is_streamed ? streamed::kKeysPerVector : 1; }
+  ATTNKIT_INLINE bool stages_keys(const AttentionProblem& problem, const Run& run) const {
+    return staged::suit(slices_per_head) && run.operands == Operands::kFloats && !digits::suit(problem, run);
+  }
 
   void set(const AttentionProblem& problem, const Schedule& schedule, const Block& block) {
     const int group = problem.group();
@@ -183,6 +187,8 @@ struct BlockRows {
         for (int c = 0; is_streamed && digits::suit(problem, run) && c < run.width; c += digits::kBlock)
           digits::pack(slice + (run.first_word + c) * stride, problem.streams[0].keys.main.nibbles,
                        problem.quantises_q);
+        for (int c = 0; is_streamed && stages_keys(problem, run) && c < round_up(run.width, kTwin); c += kLanes)
+          staged::pack(slice + (run.first_word + c) * stride);
       }
     }
   }

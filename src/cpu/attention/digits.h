@@ -201,8 +201,6 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
   const auto visit = [&](Range range, int64_t head, int64_t slice, streamed::Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(keys, head);
     const float* first_query = step.queries + slice * sweep.query_pitch;
-    const float* row_scales = step.row_scales + slice * kLanes;
-    float* scores = step.scores + slice * streamed::kScorePitch;
     for (int64_t first = range.begin; first < range.end; first += kKeys) {
       const char* rows[kKeys];
       ATTNKIT_UNROLL
@@ -231,12 +229,8 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
         offsets += kSteps;
       } while (offsets <= codes.vector_offsets + codes.last_vector);
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeys; key += kRowLanes) {
-        Floats dots = sum_rows<kShorts>(sums + key);
-        if (!kGgml && !keys.unit) dots *= streamed::spread(keys.key_scales[head] + first + key);
-        float* at = scores + (first + key) * kRows;
-        store(at, multiply_add(dots, load(row_scales), step.first ? Floats{} : load(at)));
-      }
+      for (int key = 0; key < kKeys; key += kRowLanes)
+        streamed::add_to_scores<Reader>(step, head, slice, first + key, sum_rows<kShorts>(sums + key));
     }
   };
   streamed::for_each_slice(sweep, step.count, pending, visit);

@@ -83,8 +83,8 @@ class Worker {
     // later slices still find it in the first-level cache.
     const int turn_bytes =
         (streamed::kTurnBytes + streamed::kTurnBytes / 8) * (kLanes < 16 ? 1 : block_.slices_per_head);
-    const int groups = turn_bytes / key_bytes / streamed::kKeyGroup;
-    if (!apart) sweep_keys_ = clamp_to(groups * streamed::kKeyGroup, streamed::kKeyGroup, streamed::kTile);
+    const int group = staged::suit(block_.slices_per_head) ? staged::kValueKeys : streamed::kKeyGroup;
+    if (!apart) sweep_keys_ = clamp_to(turn_bytes / key_bytes / group * group, group, streamed::kTile);
     lead_ = int64_t{sweep_keys_} * key_bytes;
     // The scores pass over such rows twice as fast as prefetches do.
     if (values_follow_keys(stream))
@@ -288,16 +288,19 @@ class Worker {
                      const ScoreStep step = score_step(tile, run, heads, slice, scores(slice));
                      if (digits::suit(problem_, run))
                        return digits::score(problem_.quantises_q, step, sweep, prefetches);
+                     if (block_.stages_keys(problem_, run)) return staged::score(step, sweep, prefetches);
                      streamed::score(run.operands, step, sweep, prefetches);
                    });
     for (int slice = 0; slice < block_.slices; ++slice) {
       for (int i = 0; i < 4; ++i) prefetches.issue<4, streamed::kLeadLevel>();  // memory need not rest meanwhile
       softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice), partial);
     }
-    for_each_sweep(
-        loader_.streamed_values(tile.stream), [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
-          streamed::weigh(value_step(tile, run, heads, slice, scores(slice), partial), sweep, staged_, prefetches);
-        });
+    for_each_sweep(loader_.streamed_values(tile.stream),
+                   [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
+                     const ValueStep step = value_step(tile, run, heads, slice, scores(slice), partial);
+                     if (staged::suit(sweep.slices_per_head)) return staged::weigh(step, sweep, prefetches);
+                     streamed::weigh(step, sweep, staged_, prefetches);
+                   });
   }
 
   // A blocked slice is all the rows of a head.

@@ -29,6 +29,10 @@ struct ValueStep {
   int64_t run_pitch;  // from the sums of one kRunWidth channels to those of the next
   int stride;
   int rows;
+
+  ATTNKIT_INLINE float* sums_at(int64_t row, uint64_t channel) const {
+    return sums + channel / kRunWidth * run_pitch + row * kRunWidth + channel % kRunWidth;
+  }
 };
 
 // A twin of keys as operands. Narrow operands take only the first half.

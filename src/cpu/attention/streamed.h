@@ -110,6 +110,14 @@ ATTNKIT_INLINE void with_used_rows(const Sweep& sweep, Visitor visit) {
   visit.template operator()<kRows>();
 }
 
+// A vector of a slice's dot products, from the key `first` on.
+template <class Reader>
+ATTNKIT_INLINE void add_to_scores(const ScoreStep& step, int64_t head, int64_t slice, int64_t first, Floats dots) {
+  if (Reader::kScales == Scales::kPerKey && !step.keys.unit) dots *= spread(step.keys.key_scales[head] + first);
+  float* at = step.scores + slice * kScorePitch + first * kRows;
+  store(at, multiply_add(dots, load(step.row_scales + slice * kLanes), step.first ? Floats{} : load(at)));
+}
+
 // The queries are [vector][row][lane].
 template <class Reader, Operands kOperands, int kUsed>
 [[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
@@ -118,12 +126,9 @@ template <class Reader, Operands kOperands, int kUsed>
   constexpr int kTwins = kRegisters == 16 ? 4 : 1;  // to a turn, which must be long enough to hide the loop's own cost
   const Codes& keys = step.keys;
   const int64_t twins = keys.twins();
-  const bool by_key = Reader::kScales == Scales::kPerKey && !keys.unit;
   const auto visit = [&](Range range, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(keys, head);
     const float* first_query = step.queries + slice * sweep.query_pitch;
-    const float* row_scales = step.row_scales + slice * kLanes;
-    float* scores = step.scores + slice * kScorePitch;
     for (int64_t first = range.begin; first < range.end; first += kKeys) {
       KeyRow rows[kKeys];
       ATTNKIT_UNROLL
@@ -160,12 +165,8 @@ template <class Reader, Operands kOperands, int kUsed>
         add_twin(twin);
       }
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeys; key += kKeysPerVector) {
-        Floats dots = to_floats(sum_each(sums + key * kRows));
-        if (by_key) dots *= spread(keys.key_scales[head] + first + key);
-        float* at = scores + (first + key) * kRows;
-        store(at, multiply_add(dots, load(row_scales), step.first ? Floats{} : load(at)));
-      }
+      for (int key = 0; key < kKeys; key += kKeysPerVector)
+        add_to_scores<Reader>(step, head, slice, first + key, to_floats(sum_each(sums + key * kRows)));
     }
   };
   for_each_slice(sweep, step.count, pending, visit);
@@ -290,24 +291,27 @@ ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* row
   }
 }
 
+// The weights, in `scaled` if each key has a scale to multiply them by.
+template <class Reader>
+ATTNKIT_INLINE const float* apply_key_scales(const ValueStep& step, const Sweep& sweep, float* scaled) {
+  if (Reader::kScales != Scales::kPerKey || step.values.unit) return step.weights;
+  for (int slice = 0; slice < sweep.heads * sweep.slices_per_head; ++slice) {
+    const float* scales = step.values.key_scales[slice / sweep.slices_per_head];
+    for (int key = 0; key < round_up(step.count, kKeyGroup); key += kKeysPerVector) {
+      const int at = slice * kScorePitch + key * kRows;
+      store(scaled + at, load(step.weights + at) * spread(scales + key));
+    }
+  }
+  return scaled;
+}
+
 // Between its turns a slice's sums wait in `held`, unrounded, so the sweep's shape does not show in a result.
 template <class Reader, int kUsed>
 [[gnu::flatten, gnu::noinline]] void weigh(const ValueStep& step, const Sweep& sweep, float* held,
                                            Prefetches& pending) {
   const Codes& values = step.values;
-  const float* weights = step.weights;
   alignas(kCacheLine) float scaled[max_of(kBlockRows / kRows, kMaxWidth / kGgmlBlock) * kScorePitch];
-  if (Reader::kScales == Scales::kPerKey && !values.unit) {
-    for (int slice = 0; slice < sweep.heads * sweep.slices_per_head; ++slice) {
-      const float* scales = values.key_scales[slice / sweep.slices_per_head];
-      for (int key = 0; key < round_up(step.count, kKeyGroup); key += kKeysPerVector) {
-        const int at = slice * kScorePitch + key * kRows;
-        store(scaled + at, load(weights + at) * spread(scales + key));
-      }
-    }
-    weights = scaled;
-  }
-
+  const float* weights = apply_key_scales<Reader>(step, sweep, scaled);
   const int64_t twins = values.twins();
   const int count = step.count;
   const auto visit = [&](Range keys, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
@@ -339,15 +343,13 @@ template <class Reader, int kUsed>
         for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
         return;
       }
-      const auto totals = [&](int64_t channel) {
-        return step.sums + channel / kRunWidth * step.run_pitch + row * kRunWidth + channel % kRunWidth;
-      };
       if constexpr (Reader::kScales == Scales::kInWeights) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) sums[i / kVectors][i % kVectors] *= Reader::kUnits[i % 2];
-        add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums, totals(Reader::channel(twin)));
+        add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums,
+                                                                           step.sums_at(row, Reader::channel(twin)));
       } else {
-        add_to_sums(sums, totals(twin * kTwin));
+        add_to_sums(sums, step.sums_at(row, twin * kTwin));
       }
     };
     constexpr int kTwins = min_of(kSums / 2 / kUsed, kRunWidth / kTwin);

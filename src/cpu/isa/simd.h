@@ -305,6 +305,8 @@ ATTNKIT_INLINE Floats broadcast(const void* from) {
   if constexpr (kWords == 2) return bits_as<Floats>(load_as<uint64_t>(from) + Longs{});
 #ifdef __AVX512F__
   if constexpr (kWords == 4) return _mm512_broadcast_f32x4(load_as<__m128>(from));
+#elif defined(__AVX2__)
+  if constexpr (kWords == 4) return _mm256_broadcast_ps(static_cast<const __m128*>(from));
 #endif
 }
 
