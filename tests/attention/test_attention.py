@@ -66,12 +66,12 @@ def gqa_shapes():
     yield "tall-scattered-positions", tall(q_positions=uniform(-3, 700, "tokens", dtype=torch.int32), window=(9, 0))
     for width, value_width in ODD_WIDTHS:
         widths = {"width": width, "value_width": value_width, "causal": True, "emulated": width in (7, 576)}
-        yield f"widths-{width}_{value_width}", Gqa([45, 70], [1, 7], kv_heads=1, **widths)
+        yield f"widths-{width}_{value_width}", Gqa([45, 70, 101], [1, 7, 2], kv_heads=1, **widths)
 
 
 def mla_shapes():
     for name, latent in LATENTS.items():
-        for heads in (8, 16, 32, 64, 128):
+        for heads in (8, 12, 16, 32, 64, 128):
             yield f"{name}-{heads}-heads", Mla([333, 64, 1], heads=heads, **latent)
         for heads in (16, 32, 64):
             yield (
@@ -98,6 +98,7 @@ def mla_shapes():
     scaled = {"int8_q": "head", "rope": 64, "cache": int8, "out_scale": uniform(0.5, 2, "heads")}
     yield "int8-nz", Mla([100, 33], [2, 1], causal=True, emulated=True, **scaled)
     yield "int8-nz-128-heads", Mla([200, 33], heads=128, dtype=FP16, **scaled)
+    yield "rope-apart-12-heads", Mla([100, 33], heads=12, rope=64, cache={"dtype": INT8, "scale": "tensor", "rope": 64})
     yield "other-widths", Mla([100, 33], width=288, value_width=256, heads=40)
     yield "narrow", Mla([100, 33], width=50, value_width=21, heads=6, kv_heads=2, scale=0.2, emulated=True)
     yield "values-within-a-vector", Mla([100, 33], width=72, value_width=3, heads=6, scale=0.2)
@@ -198,9 +199,12 @@ def options():
     yield "tables-per-head-into-one", Gqa(per_head, cache_heads=1, cache=scales, emulated=True)
 
 
+# 3, 9 to 12, and many rows to a KV head, which read codes in different ways.
+STAGES = {"decode": ([150, 9, 77], None), "draft": ([150, 9, 97], [4, 3, 3]), "prefill": ([130, 41], [50, 41])}
+
+
 def formats():
-    lengths = {"decode": ([150, 9, 77], None), "prefill": ([130, 41], [50, 41])}
-    for stage, (kv_lens, queries) in lengths.items():
+    for stage, (kv_lens, queries) in STAGES.items():
         shape = partial(Gqa, kv_lens, queries, width=128, causal=True)
         small = stage == "decode"
         for layout in (Layout.BNSD, Layout.NZ):
@@ -229,7 +233,7 @@ def formats():
 def cpu_formats():
     """ggml's blocks, and types that differ between queries, keys and values."""
     kinds = TYPES | {"q8": Format.Q8_0, "q4": Format.Q4_0}
-    for stage, lengths in {"decode": ([150, 9, 77], None), "prefill": ([130, 41], [50, 41])}.items():
+    for stage, lengths in STAGES.items():
         shape = partial(Gqa, *lengths, width=128, causal=True)
         for i, (k, v) in enumerate(itertools.product(kinds, repeat=2)):
             caches = {"cache": {"dtype": kinds[k]}, "v_cache": {"dtype": kinds[v]}}

@@ -22,6 +22,11 @@ def lists(top_k, block_size, heads=(), differing=1.0, invalid=0.0, dtype=torch.i
     return {"indices": indices, "block_size": block_size}
 
 
+def repeated_blocks(sizes):
+    """Each token lists some blocks once, some twice and some three times."""
+    return torch.randint(100, (*sizes.tokens, 4))[..., [0, 1, 2, 1, 3, 2, 2]]
+
+
 def shapes():
     for size, top_k in ((1, 90), (3, 40), (4, 33), (16, 9), (128, 3), (1000, 2)):
         small = size in (1, 3, 128)
@@ -45,6 +50,7 @@ OPTIONS = {
     "convoy-of-few-rows": Recipe(
         gqa, [1200], [150], window=(900, 9), alibi_slopes=uniform(0, 0.1, "heads"), sinks=SINKS, **lists(3, 65)
     ),
+    "convoy-of-repeats": Recipe(gqa, [6400], [100], heads=32, causal=True, block_size=64, indices=repeated_blocks),
     "convoy-int8": Recipe(
         gqa, [3000], [70], heads=40, int8_q="token", cache={"dtype": INT8, "scale": "head"}, **lists(2, 64)
     ),

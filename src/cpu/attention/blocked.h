@@ -231,12 +231,11 @@ ATTNKIT_INLINE Twin read_values(const char* const* rows, const char* const* scal
 
 // A block's running sums outgrow the first-level cache.
 template <int kRows, int kVectors>
-ATTNKIT_INLINE void prefetch_sums(const float* sums) {
+ATTNKIT_INLINE void prefetch_sums(RowSums sums) {
   ATTNKIT_UNROLL
   for (int row = 0; row < kRows; ++row) {
     ATTNKIT_UNROLL
-    for (int c = 0; c < kVectors * kLanes; c += kCacheLine / sizeof(float))
-      prefetch<Level::kFirst>(sums + row * kRunWidth + c);
+    for (int c = 0; c < kVectors * kLanes; c += kCacheLine / sizeof(float)) prefetch<Level::kFirst>(sums[row] + c);
   }
 }
 
@@ -270,7 +269,7 @@ void stage_and_weigh(const ValueStep& step, int channel, int steps, float* stage
                                                     staged};
   ATTNKIT_UNROLL
   for (int i = 0; i < kVectors / 2; ++i) values.places[i] = Reader::place(step.values, channel / kTwin + i);
-  prefetch_sums<kLeadingRows, kVectors>(step.sums + channel);
+  prefetch_sums<kLeadingRows, kVectors>(step.sums.from(0, channel));
   Floats sums[kLeadingRows][kVectors] = {};
   constexpr int kLines = ceil_div(channels_per_word(kOperands) * kVectors / 2 * Reader::kTwinBytes, int{kCacheLine});
   const bool asks = kFewRows > 0 && step.stride <= kFewRows;
@@ -280,19 +279,25 @@ void stage_and_weigh(const ValueStep& step, int channel, int steps, float* stage
                                                   if (asks) prefetches.issue<ceil_div(kLines, 2)>();
                                                 });
   pending = prefetches;
-  add_to_sums(sums, step.sums + channel);
+  add_to_sums(sums, step.sums.from(0, channel));
 }
 
 template <Operands kOperands, int kRows, int kVectors, int kStride = 0>
 void weigh_rows(const ValueStep& step, Range rows, int channel, int steps, const float* staged, Prefetches& pending) {
   const int64_t stride = kStride ? kStride : step.stride;
   Prefetches prefetches = pending;
-  for (int row = rows.begin; row < rows.end; row += kRows) {
-    float* totals = step.sums + row * kRunWidth + channel;
+  const RowSums all = step.sums.from(0, channel);
+  const float* weights = step.weights;
+  const int64_t turns = steps / kTurnSteps;
+  for (int64_t row = rows.begin; row < rows.end; row += kRows) {
+    float* own[kRows];  // in registers, for both uses
+    ATTNKIT_UNROLL
+    for (int i = 0; i < kRows; ++i) own[i] = opaque(all[row + i]);
+    const RowSums totals{own};
     prefetch_sums<kRows, kVectors>(totals);
     Floats sums[kRows][kVectors] = {};
     Engine<kOperands>::template multiply<kTurnSteps>(
-        sums, Rows<>{step.weights + row, 1, stride}, Panel{staged, kVectors * kLanes}, steps / kTurnSteps,
+        sums, Rows<>{weights + row, 1, stride}, Panel{staged, kVectors * kLanes}, turns,
         [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<channels_per_word(kOperands)>(); });
     add_to_sums(sums, totals);
   }

@@ -1,6 +1,7 @@
 #include "cpu/attention/convoy.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "cpu/attention/schedule.h"
 
@@ -59,17 +60,21 @@ Convoy::Convoy(const AttentionProblem& problem, const KeySpan& span, const Token
       if (keys.size() > 0) *end_++ = {keys, i - which.begin, position};
     }
   }
-  std::sort(next_, end_, [](const Leg& a, const Leg& b) {
-    return std::pair(a.keys.begin, a.token) < std::pair(b.keys.begin, b.token);
-  });
+  const auto in_order = [](const Leg& a, const Leg& b) {
+    return std::tuple(a.keys.begin, a.repeat, a.token) < std::tuple(b.keys.begin, b.repeat, b.token);
+  };
+  std::sort(next_, end_, in_order);
+  for (Leg* leg = next_ + 1; leg < end_; ++leg) {
+    if (leg->keys.begin == leg[-1].keys.begin && leg->token == leg[-1].token) leg->repeat = leg[-1].repeat + 1;
+  }
+  if (!std::is_sorted(next_, end_, in_order)) std::sort(next_, end_, in_order);
 }
 
 // The legs that start at a key are cut into parties of about equal size.
 Convoy::Party Convoy::next() {
   if (next_ == end_) return {};
-  const auto alike = static_cast<int>(
-      std::ranges::upper_bound(next_, end_, next_->keys.begin, {}, [](const Leg& leg) { return leg.keys.begin; }) -
-      next_);
+  const auto start = [](const Leg& leg) { return std::pair(leg.keys.begin, leg.repeat); };
+  const auto alike = static_cast<int>(std::ranges::upper_bound(next_, end_, start(*next_), {}, start) - next_);
   Party party{next_, ceil_div(alike, ceil_div(alike, most_legs_)), next_->keys, next_->keys};
   for (const Leg* last = next_ + party.count; next_ < last; ++next_) {
     party.keys = hull(party.keys, next_->keys);

@@ -1,6 +1,6 @@
 // A prompt's tokens may list large blocks that their neighbours do not, so that joining their lists would waste
 // products. Many such tokens then go through the cache together, block by block. Those that list a block make up query
-// rows for it, and each adds its share to a result of its own. A token's bits do not depend on its company.
+// rows for it, and each adds straight to a result of its own. A token's bits do not depend on its company.
 #pragma once
 
 #include "core/attention_problem.h"
@@ -22,8 +22,9 @@ class Convoy {
     Range keys;
     int token;  // from the convoy's first
     int position;
+    int repeat = 0;  // how often the token has listed the block before
   };
-  // Legs that start at one key, and whose rows fit a block of queries.
+  // Legs of different tokens that start at one key, and whose rows fit a block of queries.
   struct Party {
     const Leg* legs = nullptr;
     int count = 0;

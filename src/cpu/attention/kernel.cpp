@@ -8,6 +8,9 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
 
+// Listed blocks are mostly powers of two, which blocked::kTile would cut into short pieces.
+constexpr int kConvoyTile = 64;
+
 class Worker {
  public:
   Worker(const AttentionProblem& problem, Schedule& schedule, int index)
@@ -158,12 +161,12 @@ class Worker {
     for (int done = 1; done <= segments.size(); ++done, ++level) {
       const Partial partial = stacked(level);
       partial.clear();
-      softmax_.start();
+      softmax_.start(partial);
       for (const int64_t stop = segment_start(segments.begin + done); place < stop; current ^= 1) {
         place += tile_size_;
         Prefetches prefetches = fetch(place, end, fetched_[current ^ 1]);
         if (place >= end && segments.size() == segments_) fetch_outputs(prefetches);
-        consume(fetched_[current], partial, prefetches);
+        consume(fetched_[current], prefetches);
       }
       softmax_.finish(partial);
       for (int carry = done; carry % 2 == 0; carry /= 2, --level) stacked(level - 1).merge(stacked(level));
@@ -193,7 +196,8 @@ class Worker {
 
   void visit_blocks(const Task& task, Convoy& convoy) {
     const Stream& stream = problem_.streams[0];
-    const int step = round_up(ceil_div(stream.block_size, ceil_div(stream.block_size, tile_size_)), Softmax::kKeys);
+    const int tiles = ceil_div(stream.block_size, max_of(tile_size_, kConvoyTile));
+    const int step = round_up(ceil_div(stream.block_size, tiles), Softmax::kKeys);
     int furthest = 0;  // of the keys that have been asked for
     const auto fetch = [&](const Convoy::Party& party, int first, Tile& tile) {
       const Range keys = intersect({first, first + step}, party.keys);
@@ -205,6 +209,8 @@ class Worker {
       furthest = max_of(furthest, keys.end);
       return prefetches;
     };
+    const Partial padding(schedule_.own_partial(index_, 0), problem_.group(), problem_.value_width);
+    padding.clear();
     Convoy::Party party = convoy.next();
     fetch(party, party.keys.begin, fetched_[0]).finish();
     for (int current = 0; party.count > 0;) {
@@ -212,29 +218,28 @@ class Worker {
       block_.set(problem_, task.block, task.convoy.begin, party);
       on_matrix() ? matrix().pack_kept_queries(convoy, party)
                   : block_.pack_kept_queries(convoy, party, query_runs(), queries_);
-      const Partial partial = own_partial(0);
-      partial.clear();
-      softmax_.start();
+      softmax_.start(padding);
+      for (int i = 0; i < party.count; ++i)
+        softmax_.resume(i * problem_.group(), partial_of(convoy, party.legs[i].token));
       for (int first = party.keys.begin; first < party.keys.end; first += step, current ^= 1) {
         const bool last = first + step >= party.keys.end;
         Prefetches prefetches =
             fetch(last ? next : party, last ? next.keys.begin : first + step, fetched_[current ^ 1]);
-        for (int i = 0; first == party.keys.begin && i < party.count; ++i)
-          spans_.add(prefetches, convoy.partial(party.legs[i].token), convoy.partial_bytes());
+        for (int i = 0; first == party.keys.begin && i < next.count; ++i)
+          spans_.add(prefetches, convoy.partial(next.legs[i].token), convoy.partial_bytes());
         for (int i = 0; last && i < next.count; ++i)
           spans_.add(prefetches, convoy.queries(next.legs[i].token), problem_.group() * query_runs().words() * 4);
-        consume(fetched_[current], partial, prefetches);
+        consume(fetched_[current], prefetches);
       }
-      softmax_.finish(partial);
       for (int i = 0; i < party.count; ++i)
-        partial_of(convoy, party.legs[i].token).merge(partial, i * problem_.group());
+        softmax_.suspend(i * problem_.group(), partial_of(convoy, party.legs[i].token));
       party = next;
     }
   }
 
-  void consume(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+  void consume(const Tile& tile, Prefetches& prefetches) {
     if (tile.count > 0) {
-      block_.is_streamed ? consume_streamed(tile, partial, prefetches) : consume_blocked(tile, partial, prefetches);
+      block_.is_streamed ? consume_streamed(tile, prefetches) : consume_blocked(tile, prefetches);
     }
     prefetches.finish();
   }
@@ -253,13 +258,11 @@ class Worker {
             .first = run.first == 0};
   }
 
-  ValueStep value_step(const Tile& tile, const Run& run, Range heads, int slice, const float* weights,
-                       const Partial& partial) {
+  ValueStep value_step(const Tile& tile, const Run& run, Range heads, int slice, const float* weights) {
     return {.values = loader_.open(tile, run, heads),
             .count = tile.count,
             .weights = weights,
-            .sums = partial.values(run.first / kRunWidth, slice * block_.stride),
-            .run_pitch = partial.run_pitch(),
+            .sums = softmax_.sums().from(slice * block_.stride, run.first),
             .stride = block_.stride,
             .rows = block_.real_rows};
   }
@@ -281,7 +284,7 @@ class Worker {
     }
   }
 
-  void consume_streamed(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
+  void consume_streamed(const Tile& tile, Prefetches& prefetches) {
     const auto scores = [&](int slice) { return scores_ + slice * streamed::kScorePitch; };
     for_each_sweep(loader_.streamed_keys(tile.stream),
                    [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
@@ -293,28 +296,28 @@ class Worker {
                    });
     for (int slice = 0; slice < block_.slices; ++slice) {
       for (int i = 0; i < 4; ++i) prefetches.issue<4, streamed::kLeadLevel>();  // memory need not rest meanwhile
-      softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice), partial);
+      softmax_.make_weights<Operands::kFloats>(tile, slice, scores(slice));
     }
     for_each_sweep(loader_.streamed_values(tile.stream),
                    [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
-                     const ValueStep step = value_step(tile, run, heads, slice, scores(slice), partial);
+                     const ValueStep step = value_step(tile, run, heads, slice, scores(slice));
                      if (staged::suit(sweep.slices_per_head)) return staged::weigh(step, sweep, prefetches);
                      streamed::weigh(step, sweep, staged_, prefetches);
                    });
   }
 
   // A blocked slice is all the rows of a head.
-  void consume_blocked(const Tile& tile, const Partial& partial, Prefetches& prefetches) {
-    if (on_matrix()) return matrix().consume(tile, heads_, partial, prefetches);
+  void consume_blocked(const Tile& tile, Prefetches& prefetches) {
+    if (on_matrix()) return matrix().consume(tile, heads_, prefetches);
     for (int slice = 0; slice < block_.slices; ++slice) {
       const Range head{heads_.begin + slice, heads_.begin + slice + 1};
       for (const Run& run : loader_.blocked_keys(tile.stream)) {
         blocked::score(run, score_step(tile, run, head, slice, scores_), staged_, prefetches);
       }
       const auto weigh = [&]<Operands kOperands>() {
-        softmax_.make_weights<kOperands>(tile, slice, scores_, partial);
+        softmax_.make_weights<kOperands>(tile, slice, scores_);
         for (const Run& run : loader_.values(tile.stream)) {
-          blocked::weigh<kOperands>(value_step(tile, run, head, slice, scores_, partial), staged_, prefetches);
+          blocked::weigh<kOperands>(value_step(tile, run, head, slice, scores_), staged_, prefetches);
         }
       };
       pairs_ ? weigh.operator()<kBestOperands>() : weigh.operator()<Operands::kFloats>();

@@ -168,12 +168,12 @@ void stage_values(const Codes& values, int count, float* strips, Pace& shared_pa
   shared_pace = pace;
 }
 
-[[gnu::noinline]] inline void add_values(const MatrixProduct& product, float* totals, Pace& shared_pace) {
+[[gnu::noinline]] inline void add_values(const MatrixProduct& product, RowSums totals, Pace& shared_pace) {
   Pace pace = shared_pace;
   MatrixEngine::multiply<Operands::kPairs>(
       product, [&](int work) ATTNKIT_INLINE_LAMBDA { pace(work); },
       [=](int row, int channel, Floats sums) ATTNKIT_INLINE_LAMBDA {
-        float* at = totals + row * kRunWidth + channel;
+        float* at = totals[row] + channel;
         store(at, load(at) + sums);
       });
   shared_pace = pace;
@@ -205,7 +205,7 @@ struct Products {
     pack([&](int row, const Run& run) { return kept[row] + run.first_word; });
   }
 
-  void consume(const Tile& tile, Range heads, const Partial& partial, Prefetches& prefetches) const {
+  void consume(const Tile& tile, Range heads, Prefetches& prefetches) const {
     const int64_t words = int64_t{tile.count} * (query_words() + problem.value_width / 2);
     Pace pace(prefetches, block.slices * words * (Pace::kStaging + block.stride));
     for (int slice = 0; slice < block.slices; ++slice) {
@@ -213,10 +213,10 @@ struct Products {
       for (const Run& run : loader.matrix_keys(tile.stream)) {
         score(loader.open(tile, run, head), run, tile.count, slice, pace);
       }
-      softmax.make_weights<Operands::kPairs>(tile, slice, scores, partial);
+      softmax.make_weights<Operands::kPairs>(tile, slice, scores);
       transpose_weights(scores, tile.count, block.stride, staged);
       for (const Run& run : loader.values(tile.stream)) {
-        float* totals = partial.values(run.first / kRunWidth, slice * block.stride);
+        const RowSums totals = softmax.sums().from(slice * block.stride, run.first);
         weigh(loader.open(tile, run, head), tile.count, totals, pace);
       }
     }
@@ -269,7 +269,7 @@ struct Products {
     }
   }
 
-  void weigh(const Codes& values, int count, float* totals, Pace& pace) const {
+  void weigh(const Codes& values, int count, RowSums totals, Pace& pace) const {
     float* right = staged + kBlockRows * kTileSteps;  // after the weights
     const int strips = ceil_div(values.twins() * kTwin, kStripColumns);
     with_reader(values, [&]<class Reader>(Reader) { stage_values<Reader>(values, count, right, pace); });

@@ -6,7 +6,7 @@
 namespace attnkit::cpu::ATTNKIT_ISA {
 
 // A block's result over some of its keys. For each row, with r its largest score, the sums of exp(score - r) and of
-// exp(score - r) * value.
+// exp(score - r) * value. The latter are [run][row][kRunWidth].
 class Partial {
  public:
   Partial(float* memory, int rows, int value_width)
@@ -15,6 +15,7 @@ class Partial {
   float* references() const { return memory_; }
   float* totals() const { return memory_ + kBlockRows; }
   float* values(int run, int row) const { return memory_ + 2 * kBlockRows + (run * rows_ + row) * kRunWidth; }
+  int rows() const { return rows_; }
   int64_t run_pitch() const { return int64_t{rows_} * kRunWidth; }
 
   void clear() const {
@@ -25,30 +26,22 @@ class Partial {
     memset(values(0, 0), 0, sizeof(float) * runs_ * rows_ * kRunWidth);
   }
 
-  ATTNKIT_INLINE void rescale(int row, float factor) const {
-    for (int run = 0; run < runs_; ++run) {
-      float* sums = values(run, row);
-      for (int c = 0; c < kRunWidth; c += kLanes) store(sums + c, load(sums + c) * factor);
-    }
-  }
-
-  // Row 0 here is row `first` of the later result.
-  void merge(const Partial& later, int first = 0) const {
+  void merge(const Partial& later) const {
     alignas(kCacheLine) float own_factors[kBlockRows];
     alignas(kCacheLine) float later_factors[kBlockRows];
     for (int row = 0; row < rows_; row += kLanes) {
-      const Floats largest = max(load(references() + row), load(later.references() + first + row));
+      const Floats largest = max(load(references() + row), load(later.references() + row));
       const Floats own = exp(load(references() + row) - finite_reference(largest));
-      const Floats other = exp(load(later.references() + first + row) - finite_reference(largest));
+      const Floats other = exp(load(later.references() + row) - finite_reference(largest));
       store(references() + row, largest);
-      store(totals() + row, multiply_add(load(totals() + row), own, load(later.totals() + first + row) * other));
+      store(totals() + row, multiply_add(load(totals() + row), own, load(later.totals() + row) * other));
       store(own_factors + row, own);
       store(later_factors + row, other);
     }
     for (int run = 0; run < runs_; ++run) {
       for (int row = 0; row < rows_; ++row) {
         float* to = values(run, row);
-        const float* from = later.values(run, first + row);
+        const float* from = later.values(run, row);
         const Floats own = splat(own_factors[row]);
         const Floats other = splat(later_factors[row]);
         for (int c = 0; c < kRunWidth; c += kLanes)
@@ -97,17 +90,36 @@ class Softmax {
 
   Softmax(const AttentionProblem& problem, const BlockRows& block) : problem_(problem), block_(block) {}
 
-  void start() {
+  // The block's rows go into an empty result. If it has fewer, the others share its last.
+  void start(const Partial& partial) {
     for (int column = 0; column < block_.slices * block_.columns; column += kLanes) {
       store(references_ + column, splat(-kInfinity));
       store(totals_ + column, Floats{});
     }
+    for (int row = 0; row < block_.padded_rows(); ++row)
+      sums_[row] = partial.values(0, min_of(row, partial.rows() - 1));
+    run_pitch_ = partial.run_pitch();
   }
+
+  // After start(), some rows of a blocked slice go on with another result of the same shape.
+  void resume(int first, const Partial& partial) {
+    for (int row = 0; row < partial.rows(); ++row) {
+      references_[first + row] = partial.references()[row];
+      totals_[first + row] = partial.totals()[row];
+      sums_[first + row] = partial.values(0, row);
+    }
+  }
+  void suspend(int first, const Partial& partial) const {
+    memcpy(partial.references(), references_ + first, partial.rows() * sizeof(float));
+    memcpy(partial.totals(), totals_ + first, partial.rows() * sizeof(float));
+  }
+
+  RowSums sums() const { return {sums_, run_pitch_}; }
 
   // Brings the running sums to the new weights' reference too.
   // With kPairs, the weights of keys 2k and 2k + 1 end up together where the scores of key k were.
   template <Operands kOperands>
-  void make_weights(const Tile& tile, int slice, float* scores, const Partial& partial) {
+  void make_weights(const Tile& tile, int slice, float* scores) {
     const int keys = round_up(tile.count, kKeys);
     if (tile.stream == 0) modify(tile, slice, scores);
     if (tile.masked) add_mask(tile, slice, scores);
@@ -146,7 +158,7 @@ class Softmax {
       uint32_t risen = lane_bits((correction != 1) & (previous != -kInfinity) & (rows < block_.stride));
       for (; risen != 0; risen &= risen - 1) {
         const int lane = __builtin_ctz(risen);
-        partial.rescale(slice * block_.stride + column + lane, correction[lane]);
+        rescale(slice * block_.stride + column + lane, correction[lane]);
       }
       store(references_ + state, largest);
       store(totals_ + state, multiply_add(load(totals_ + state), correction, total));
@@ -166,6 +178,13 @@ class Softmax {
   }
 
  private:
+  ATTNKIT_INLINE void rescale(int row, float factor) const {
+    for (int channel = 0; channel < problem_.value_width; channel += kRunWidth) {
+      float* at = sums().from(row, channel)[0];
+      for (int c = 0; c < kRunWidth; c += kLanes) store(at + c, load(at + c) * factor);
+    }
+  }
+
   // In a streamed slice: the largest of each row's lanes.
   template <int kBit = streamed::kRows>
   ATTNKIT_INLINE static Floats across_keys(Floats x) {
@@ -293,6 +312,8 @@ class Softmax {
 
   const AttentionProblem& problem_;
   const BlockRows& block_;
+  float* sums_[kBlockRows];
+  int64_t run_pitch_ = 0;
   alignas(kCacheLine) float references_[kMaxColumns];
   alignas(kCacheLine) float totals_[kMaxColumns];
   alignas(kCacheLine) float terms_[kLanes][kMaxTile + kLanes];

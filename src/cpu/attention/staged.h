@@ -126,11 +126,11 @@ template <class Reader>
     const float* factors = weights + head * kSlices * kScorePitch + keys.begin * kRows;
     const int64_t turns = ceil_div(keys.size(), kTurnKeys);
     for (int64_t twin = 0; twin < twins; ++twin) {
-      float* totals = step.sums_at(head * kSlices * kRows, twin * kTwin);
+      const RowSums totals = step.sums.from(head * kSlices * kRows, twin * kTwin);
       const auto take = [&](int slice, auto right, auto ask) ATTNKIT_INLINE_LAMBDA {
         Floats sums[kRows][2] = {};
         Product::multiply<kTurnKeys>(sums, Rows<>{factors + slice * kScorePitch, 1, kRows}, right, turns, ask);
-        add_to_sums(sums, totals + slice * kRows * kRunWidth);
+        add_to_sums(sums, totals.from(slice * kRows, 0));
       };
       const auto ask = [&]() ATTNKIT_INLINE_LAMBDA { pace.keep<kTurnKeys * Reader::kTwinBytes / 2>(); };
       const Place place = Reader::place(codes, twin, codes.offset);

@@ -1,5 +1,5 @@
 // What the blocked and the streamed products have in common. A slice is the rows of one KV head that a product takes at
-// once. Its scores and weights are [key][row], and its weighted values [run][row][kRunWidth].
+// once. Its scores and weights are [key][row].
 #pragma once
 
 #include "cpu/attention/loader.h"
@@ -20,19 +20,29 @@ struct ScoreStep {
   bool first;
 };
 
+// The running sums of some rows, from a channel on. Each row has an address of its own, as in a convoy they belong to
+// different results.
+struct RowSums {
+  float* const* rows;
+  int64_t run_pitch;  // from the sums of one kRunWidth channels to those of the next
+  int64_t offset = 0;
+
+  ATTNKIT_INLINE float* operator[](int64_t row) const { return rows[row] + offset; }
+  // Of sums that start with a run.
+  ATTNKIT_INLINE RowSums from(int64_t row, uint64_t channel) const {
+    return {rows + row, run_pitch,
+            offset + static_cast<int64_t>(channel / kRunWidth * run_pitch + channel % kRunWidth)};
+  }
+};
+
 // sums += weights * values, for one run of channels.
 struct ValueStep {
   const Codes& values;
   int count;  // of keys
   const float* weights;
-  float* sums;
-  int64_t run_pitch;  // from the sums of one kRunWidth channels to those of the next
+  RowSums sums;
   int stride;
   int rows;
-
-  ATTNKIT_INLINE float* sums_at(int64_t row, uint64_t channel) const {
-    return sums + channel / kRunWidth * run_pitch + row * kRunWidth + channel % kRunWidth;
-  }
 };
 
 // A twin of keys as operands. Narrow operands take only the first half.
@@ -60,12 +70,13 @@ ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visito
 // A tile's products start from zero and join the running sums once, which keeps the rounding error of long sums low.
 // Two vectors are kTwinPitch channels from the next two, and kHalvesApart from each other.
 template <int kTwinPitch = kTwin, int kHalvesApart = kLanes, int kRows, int kVectors>
-ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], float* sums) {
+ATTNKIT_INLINE void add_to_sums(const Floats (&tile)[kRows][kVectors], RowSums sums) {
   ATTNKIT_UNROLL
   for (int row = 0; row < kRows; ++row) {
+    float* first = sums[row];
     ATTNKIT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      float* at = sums + row * kRunWidth + v / 2 * kTwinPitch + v % 2 * kHalvesApart;
+      float* at = first + v / 2 * kTwinPitch + v % 2 * kHalvesApart;
       store(at, load(at) + pinned(tile[row][v]));
     }
   }

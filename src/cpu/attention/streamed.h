@@ -347,9 +347,9 @@ template <class Reader, int kUsed>
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) sums[i / kVectors][i % kVectors] *= Reader::kUnits[i % 2];
         add_to_sums<Reader::kWhole ? kTwin : kLanes, Reader::kHalvesApart>(sums,
-                                                                           step.sums_at(row, Reader::channel(twin)));
+                                                                           step.sums.from(row, Reader::channel(twin)));
       } else {
-        add_to_sums(sums, step.sums_at(row, twin * kTwin));
+        add_to_sums(sums, step.sums.from(row, twin * kTwin));
       }
     };
     constexpr int kTwins = min_of(kSums / 2 / kUsed, kRunWidth / kTwin);
