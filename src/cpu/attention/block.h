@@ -56,7 +56,8 @@ struct BlockRows {
   ATTNKIT_INLINE int padded_rows() const { return slices * stride; }
   ATTNKIT_INLINE int keys_per_vector() const { return is_streamed ? streamed::kKeysPerVector : 1; }
   ATTNKIT_INLINE bool stages_keys(const AttentionProblem& problem, const Run& run) const {
-    return staged::suit(slices_per_head) && run.operands == Operands::kFloats && !digits::suit(problem, run);
+    return staged::suit(slices_per_head) && problem.key_width <= staged::kWidestKeys &&
+           run.operands == Operands::kFloats && !digits::suit(problem, run);
   }
 
   void set(const AttentionProblem& problem, const Schedule& schedule, const Block& block) {

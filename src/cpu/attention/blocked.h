@@ -164,12 +164,12 @@ template <Operands kOperands, int kRowVectors, int kWords, int kStride, class Ke
   const int64_t stride = kStride ? kStride : step.stride;
   Prefetches prefetches = pending;
   for (int row = 0; row < stride; row += kRowVectors * kLanes) {
-    const Panel queries{step.queries + row * step.query_words, kRowVectors * kLanes * kWords};
+    const float* queries = step.queries + row * step.query_words;
     for (int first = 0; first < step.count; first += Product::kRows) {
       typename Product::Sums sums[Product::kRows][kRowVectors * kWords] = {};
       Product::template multiply<kTurnWords / kWords>(
-          sums, keys.template block<Product::kRows, kWords>(first), Panel{queries}, keys.turns,
-          [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<kLinesPerTurn>(); });
+          sums, keys.template block<Product::kRows, kWords>(first), Panel{queries, kRowVectors * kLanes * kWords},
+          keys.turns, [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<kLinesPerTurn>(); });
       add_to_scores<kWords>(sums, step, first, row, stride);
     }
   }

@@ -16,7 +16,7 @@ constexpr int kRowLanes = kLanes / kRows;
 constexpr float kLargest = 127 << 8;  // so a query that was rounded to Q8_0 stays exact
 
 // AVX2 has no dot product of bytes, so it widens the codes to shorts, and the queries' integers stay whole. The
-// exception is nibbles against queries of one digit, whose products are small enough to be added in 16 bits.
+// exception is nibbles against queries that were rounded to one digit, whose products can be added in 16 bits.
 constexpr bool kRuns = kHasByteDot || kThisSet == KernelSet::kAvx2;
 constexpr bool in_shorts(Nibbles nibbles, bool rounded) {
   return !kHasByteDot && (nibbles == Nibbles::kNone || !rounded);
@@ -34,13 +34,13 @@ static_assert(sizeof(Queries) <= sizeof(float) * kRows * kBlock);
 // Shorts are not broadcast: a lane keeps its own two channels, and the rows take turns at it. Their sums move along
 // with them, and row r ends in the lanes that are r modulo kRows.
 constexpr int next_in_turn(int lane) { return lane / kRows * kRows + (lane + 1) % kRows; }
-constexpr int turn_of(int row, int lane) { return (row + kLanes - 1 - lane) % kRows; }
+ATTNKIT_INLINE Ints rows_at(int turn) { return (lane_indices() + turn + 1) % kRows; }
 
 template <int kKeys>
 ATTNKIT_INLINE void dot_in_turns(const Words (&codes)[kKeys][2], const Queries& queries, Ints start, Ints* dots) {
   ATTNKIT_UNROLL
   for (int turn = 0; turn < kRows; ++turn) {
-    const Words first = pinned(queries.high[turn]), last = pinned(queries.low[turn]);
+    const Words first = queries.high[turn], last = queries.low[turn];
     ATTNKIT_UNROLL
     for (int key = 0; key < kKeys; ++key) {
       Ints own = pinned(dot_shorts(codes[key][0], first, turn == kRows - 1 ? start : Ints{}));
@@ -67,8 +67,9 @@ inline bool suit(const AttentionProblem& problem, const Run& run) {
 // From [vector][row][lane].
 inline void pack(float* block, Nibbles nibbles, bool rounded) {
   const bool shorts = in_shorts(nibbles, rounded);
-  const Ints rows = shorts ? lane_indices() % kRows : lane_indices() / kRowLanes;
+  const Ints rows = shorts ? rows_at(kRows - 1) : lane_indices() / kRowLanes;
   Queries packed{};
+  uint16_t shorts_by_row[kRows][kBlock] = {};
   for (int row = 0; row < kRows; ++row) {
     const auto channels = [&](int step) { return load(block + (step * kRows + row) * kLanes); };
     Floats extent{};
@@ -82,17 +83,20 @@ inline void pack(float* block, Nibbles nibbles, bool rounded) {
     for (int step = 0; largest > 0 && step < kSteps; ++step) {
       const auto whole = bits_as<Words>(round_to_ints(channels(step) / largest * kLargest));
       if (shorts) {
-        uint32_t pairs[kLanes / 2];
-        store_uint16(pairs, whole & 0xFFFF);
-        for (int i = 0; i < kLanes / 2; ++i) {
-          const int lane = step % 2 * kLanes / 2 + i;
-          (step < 2 ? packed.high : packed.low)[turn_of(row, lane)][lane] = pairs[i];
-        }
+        store_uint16(shorts_by_row[row] + step * kLanes, whole & 0xFFFF);
       } else {
         store_uint8(reinterpret_cast<char*>(packed.high + step) + row * kLanes, (whole + 128) >> 8 & 0xFF);
         store_uint8(reinterpret_cast<char*>(packed.low + step) + row * kLanes, whole & 0xFF);
       }
     }
+  }
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kRows * kRows; ++i) {
+    if (!shorts) break;
+    const int turn = i / kRows, row = i % kRows;
+    const Ints own = rows_at(turn) == row;
+    packed.high[turn] = own ? load_as<Words>(shorts_by_row[row]) : packed.high[turn];
+    packed.low[turn] = own ? load_as<Words>(shorts_by_row[row] + kBlock - kTwin) : packed.low[turn];
   }
   const Words offsets = splat(offset_of(nibbles) * (shorts ? 0x00010001 : 0x01010101));
   Ints added{};

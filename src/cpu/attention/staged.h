@@ -31,6 +31,7 @@ ATTNKIT_INLINE void for_each_head(streamed::Sweep sweep, int count, Prefetches& 
 // A vector of queries holds this many adjacent channels of two rows, and those of a key are broadcast to both.
 constexpr int kWords = kLanes / 2;
 constexpr int kScoreKeys = 4;
+constexpr int kWidestKeys = 384;  // or the queries of all slices would not stay in the first-level cache
 
 // A vector of each row of a slice becomes two steps. Rows 0 and 2 share a vector, and so do 1 and 3.
 inline void pack(float* rows) {
@@ -54,19 +55,19 @@ ATTNKIT_INLINE void stage_keys(const Codes& keys, int64_t head, int64_t first, f
     const Place place = Reader::place(codes, twin, 0);
     ATTNKIT_UNROLL
     for (int key = 0; key < kScoreKeys; ++key)
-      store_twin(staged + key * kMaxWidth + twin * kTwin, Reader::floats(rows[key], place));
+      store_twin(staged + key * kWidestKeys + twin * kTwin, Reader::floats(rows[key], place));
   }
 }
 
 template <class Reader>
 [[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const streamed::Sweep& sweep, Prefetches& pending) {
-  alignas(kCacheLine) float staged[kScoreKeys * kMaxWidth];
+  alignas(kCacheLine) float staged[kScoreKeys * kWidestKeys];
   const int64_t twins = step.keys.twins();
   const auto visit = [&](Range keys, int64_t head, streamed::Pace& pace) ATTNKIT_INLINE_LAMBDA {
     stage_keys<Reader>(step.keys, head, keys.begin, staged);
     const auto take = [&](int64_t slice, auto ask) ATTNKIT_INLINE_LAMBDA {
       Floats sums[kScoreKeys][2] = {};
-      Product::multiply<kTwin / kWords>(sums, Rows<kWords>{opaque(staged), kMaxWidth},
+      Product::multiply<kTwin / kWords>(sums, Rows<kWords>{opaque(staged), kWidestKeys},
                                         Panel{step.queries + slice * sweep.query_pitch, kTwin}, twins, ask);
       ATTNKIT_UNROLL
       for (int key = 0; key < kScoreKeys; key += 2) {

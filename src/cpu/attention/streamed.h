@@ -68,17 +68,18 @@ constexpr int kScorePitch = kTile * kRows;
 constexpr bool kHasStrands = kLanes == 8;
 constexpr int kStrandLead = 256;  // bytes
 
-// The group that takes the place of the keys from `first` on.
-struct KeyGroup {
-  int first;
+// Every step-th of some keys.
+struct Strided {
+  Range keys;
   int step = 1;
-
-  ATTNKIT_INLINE KeyGroup(const Sweep& sweep, int count, int place) : first(place) {
-    if (!kHasStrands || !sweep.in_strands) return;
-    first /= kKeyGroup;
-    step = ceil_div(count, kKeyGroup);
-  }
 };
+
+// What heads of one row take in the place of some keys.
+ATTNKIT_INLINE Strided take_keys(const Sweep& sweep, int count, Range place) {
+  if (!kHasStrands || !sweep.in_strands) return {place};
+  const int first = place.begin / kKeyGroup, step = ceil_div(count, kKeyGroup);
+  return {{first, first + kKeyGroup * step}, step};
+}
 
 // Calls visit(keys, head, slice, pace).
 template <class Visit>
@@ -182,10 +183,10 @@ template <class Reader, Operands kOperands>
     const int64_t slice = head * sweep.head_rows / kRows, row = head * sweep.head_rows % kRows;
     const float scale = step.row_scales[slice * kLanes + row];
     for (int first = range.begin; first < range.end; first += kKeyGroup) {
-      const KeyGroup group(sweep, step.count, first);
+      const Strided group = take_keys(sweep, step.count, {first, first + kKeyGroup});
       const char* rows[kKeyGroup];
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeyGroup; ++key) rows[key] = step.keys.rows[group.first + key * group.step];
+      for (int key = 0; key < kKeyGroup; ++key) rows[key] = step.keys.rows[group.keys.begin + key * group.step];
       Floats sums[max_of(kKeyGroup, kLanes)] = {};
       const float* queries = step.queries + slice * sweep.query_pitch + row * kLanes;
       for (int64_t twin = 0; twin < twins; ++twin, queries += kVectors * kRows * kLanes) {
@@ -203,7 +204,7 @@ template <class Reader, Operands kOperands>
       float dots[max_of(kKeyGroup, kLanes)];
       ATTNKIT_UNROLL
       for (int key = 0; key < kKeyGroup; key += kLanes) store(dots + key, sum_each(sums + key) * scale);
-      float* scores = step.scores + slice * kScorePitch + group.first * kRows + row;
+      float* scores = step.scores + slice * kScorePitch + group.keys.begin * kRows + row;
       ATTNKIT_UNROLL
       for (int key = 0; key < kKeyGroup; ++key, scores += group.step * kRows)
         *scores = step.first ? dots[key] : *scores + dots[key];
@@ -224,16 +225,18 @@ inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, 
   });
 }
 
-// Adds every step-th of some keys to the sums of kTwins twins of a slice.
+// Adds some keys to the sums of kTwins twins of a slice.
 template <class Reader, int kTwins, int kUsed>
 ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, const char* const* scale_rows,
-                                Range keys, int64_t step, int64_t first_twin, const float* weights,
+                                Strided taken, int64_t first_twin, const float* weights,
                                 Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
   constexpr int kLeastKeys = clamp_to(kBurstBytes / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
   constexpr int kKeys = kLeastKeys <= 2 ? 2 : kLeastKeys <= 4 ? 4 : 8;  // which divides kKeyGroup
   Place places[kTwins];
   ATTNKIT_UNROLL
   for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(codes, first_twin + twin, codes.offset);
+  const Range keys = taken.keys;
+  const int64_t step = taken.step;
   const char* const* end = rows + keys.end;
   rows += keys.begin;
   scale_rows += keys.begin;
@@ -265,11 +268,23 @@ constexpr int within_rows(int lane) {
   return lane / kRows * kRows + kLane;
 }
 
+// A float16 from each of some rows. Only the portable set looks them up faster than it converts them.
+ATTNKIT_INLINE Floats gather_scales(const HeadCodes& codes, const char* const (&rows)[kLanes], int64_t offset) {
+  uint16_t __attribute__((vector_size(2 * kLanes))) bits{};
+  Floats looked_up{};
+  ATTNKIT_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    const auto scale = load_as<uint16_t>(rows[i] + offset);
+    bits[i] = scale;
+    looked_up[i] = codes.scale_values[scale];
+  }
+  return kThisSet == KernelSet::kPortable ? looked_up : load<DType::kFloat16>(&bits);
+}
+
 // Multiplies some keys' weights by the scale of each of their blocks, into [block][key][row].
 // A panel may read whole groups of keys.
 ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* rows, Range keys, const float* weights,
                                   float* scaled) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   for (int64_t first = keys.begin; first < round_up(keys.end, kKeyGroup); first += kLanes) {
     const char* starts[kLanes];  // in an order that needs no shuffle across 128 bits
     ATTNKIT_UNROLL
@@ -277,11 +292,7 @@ ATTNKIT_INLINE void scale_weights(const HeadCodes& codes, const char* const* row
     const float* plain = weights + first * kRows;
     float* to = scaled + first * kRows;
     for (int64_t vector = 0; vector <= codes.last_vector; vector += kGgmlBlock / kLanes, to += kScorePitch) {
-      const int64_t offset = codes.offset + codes.vector_offsets[vector] - 2;
-      Halves bits{};
-      ATTNKIT_UNROLL
-      for (int i = 0; i < kLanes; ++i) bits[i] = load_as<uint16_t>(starts[i] + offset);
-      const Floats scales = load<DType::kFloat16>(&bits);
+      const Floats scales = gather_scales(codes, starts, codes.offset + codes.vector_offsets[vector] - 2);
       [&]<int... kVector>(std::integer_sequence<int, kVector...>) {
         (store(to + kVector * kLanes, load(plain + kVector * kLanes) * shuffle<within_rows<kVector>>(scales, scales)),
          ...);
@@ -318,13 +329,7 @@ template <class Reader, int kUsed>
     const HeadCodes codes(values, head);
     const char* const* rows = values.rows;
     const int64_t row = kUsed == 1 ? head * sweep.head_rows : slice * kRows;  // of the sweep
-    Range taken = keys;
-    int key_step = 1;
-    if (kHasStrands && kUsed == 1 && sweep.in_strands) {
-      const KeyGroup group(sweep, count, keys.begin);
-      key_step = group.step;
-      taken = {group.first, group.first + kKeyGroup * key_step};
-    }
+    const Strided taken = kUsed == 1 ? take_keys(sweep, count, keys) : Strided{keys};
     if constexpr (Reader::kScales == Scales::kInWeights)
       scale_weights(codes, rows, keys, weights + slice * kScorePitch, scaled);
     const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
@@ -337,7 +342,7 @@ template <class Reader, int kUsed>
       for (int i = 0; i < kUsed * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
       }
-      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, taken, key_step, twin, factors, sums, pace);
+      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, taken, twin, factors, sums, pace);
       if (keys.end < count) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
