@@ -7,6 +7,10 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   SerialExecutor executor;
   Trial trial({data + 1, size - 1}, executor);
   // A Fault is left uncaught, so that the report shows where it was found.
-  operators()[data[0] % operators().size()].fuzz(trial);
+  try {
+    operators()[data[0] % operators().size()].fuzz(trial);
+  } catch (const TooLarge&) {
+    return -1;  // keeps the input out of the corpus
+  }
   return 0;
 }

@@ -35,7 +35,7 @@ Memory::Memory()
 Memory::~Memory() { munmap(base_, kMappedBytes); }
 
 char* Memory::allocate(size_t bytes, bool at_start, bool poisonable) {
-  require(buffers_.size() < kCells - 1 && bytes <= kCellBytes - kGuardBytes, "the call was drawn too large");
+  if (buffers_.size() >= kCells - 1 || bytes > kCellBytes - kGuardBytes) throw TooLarge();
   char* data = base_ + buffers_.size() * kCellBytes + (at_start ? kGuardBytes : kCellBytes - bytes);
   buffers_.push_back({data, poisonable, std::vector<char>(bytes), std::vector<uint8_t>(bytes)});
   return data;

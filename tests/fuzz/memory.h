@@ -14,6 +14,9 @@ struct Fault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// A call was drawn that does not fit, which says nothing of the library.
+struct TooLarge : std::exception {};
+
 inline void require(bool holds, const char* otherwise) {
   if (!holds) throw Fault(otherwise);
 }
