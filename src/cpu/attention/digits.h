@@ -19,7 +19,7 @@ constexpr float kLargest = 127 << 8;  // so a query that was rounded to Q8_0 sta
 // exception is nibbles against queries that were rounded to one digit, whose products can be added in 16 bits.
 constexpr bool kRuns = kHasByteDot || kThisSet == KernelSet::kAvx2;
 constexpr bool in_shorts(Nibbles nibbles, bool rounded) {
-  return !kHasByteDot && (nibbles == Nibbles::kNone || !rounded);
+  return kThisSet == KernelSet::kAvx2 && (nibbles == Nibbles::kNone || !rounded);
 }
 
 // A block of a slice's queries. It takes the place of their floats.
@@ -33,17 +33,19 @@ static_assert(sizeof(Queries) <= sizeof(float) * kRows * kBlock);
 
 // Shorts are not broadcast: a lane keeps its own two channels, and the rows take turns at it. Their sums move along
 // with them, and row r ends in the lanes that are r modulo kRows.
+constexpr int kTurns = kSteps;
+static_assert(kTurns == kRows || !in_shorts(Nibbles::kNone, false));
 constexpr int next_in_turn(int lane) { return lane / kRows * kRows + (lane + 1) % kRows; }
 ATTNKIT_INLINE Ints rows_at(int turn) { return (lane_indices() + turn + 1) % kRows; }
 
 template <int kKeys>
 ATTNKIT_INLINE void dot_in_turns(const Words (&codes)[kKeys][2], const Queries& queries, Ints start, Ints* dots) {
   ATTNKIT_UNROLL
-  for (int turn = 0; turn < kRows; ++turn) {
+  for (int turn = 0; turn < kTurns; ++turn) {
     const Words first = queries.high[turn], last = queries.low[turn];
     ATTNKIT_UNROLL
     for (int key = 0; key < kKeys; ++key) {
-      Ints own = pinned(dot_shorts(codes[key][0], first, turn == kRows - 1 ? start : Ints{}));
+      Ints own = pinned(dot_shorts(codes[key][0], first, turn == kTurns - 1 ? start : Ints{}));
       own = pinned(dot_shorts(codes[key][1], last, own));
       dots[key] = turn == 0 ? own : pinned(own + shuffle<next_in_turn>(dots[key], dots[key]));
     }
@@ -67,7 +69,7 @@ inline bool suit(const AttentionProblem& problem, const Run& run) {
 // From [vector][row][lane].
 inline void pack(float* block, Nibbles nibbles, bool rounded) {
   const bool shorts = in_shorts(nibbles, rounded);
-  const Ints rows = shorts ? rows_at(kRows - 1) : lane_indices() / kRowLanes;
+  const Ints rows = shorts ? rows_at(kTurns - 1) : lane_indices() / kRowLanes;
   Queries packed{};
   uint16_t shorts_by_row[kRows][kBlock] = {};
   for (int row = 0; row < kRows; ++row) {
@@ -91,7 +93,7 @@ inline void pack(float* block, Nibbles nibbles, bool rounded) {
     }
   }
   ATTNKIT_UNROLL
-  for (int i = 0; i < kRows * kRows; ++i) {
+  for (int i = 0; i < kTurns * kRows; ++i) {
     if (!shorts) break;
     const int turn = i / kRows, row = i % kRows;
     const Ints own = rows_at(turn) == row;
