@@ -201,8 +201,8 @@ struct BlockRows {
       load_floats(view.at(row.request, row.token, row.head, first), view.dtype, view.stride[3], count, into);
     };
     const int plain = clamp_to(problem.q_width - run.first, 0, run.width);
-    if (run.split && plain == kRunWidth && !problem.quantises_q && problem.q.dtype == DType::kBFloat16 &&
-        problem.q.stride[3] == 2) {
+    if ((run.split || operands == Operands::kPairs) && plain == kRunWidth && !problem.quantises_q &&
+        problem.q.dtype == DType::kBFloat16 && problem.q.stride[3] == 2) {
       const auto* from = problem.q.at<uint16_t>(row.request, row.token, row.head, run.first);
       for (int c = 0; c < kRunWidth; c += kTwin) {
         const auto pairs = load_as<Words>(from + c);

@@ -190,7 +190,7 @@ inline void score(const Run& run, const ScoreStep& step, float* staged, Prefetch
   if constexpr (kHasPairDot) {
     if (run.in_place) return score<kBestOperands>(step, CachedKeys{step.keys}, pending);
   }
-  with_key_reader(step.keys, run.operands, [&]<class Reader, Operands kOperands>() {
+  with_key_reader<true>(step.keys, run.operands, [&]<class Reader, Operands kOperands>() {
     score<kOperands>(step,
                      stage_keys<Reader, kOperands>(step.keys, round_up(step.count, Engine<kOperands>::kRows), staged),
                      pending);

@@ -47,7 +47,10 @@ class Worker {
  private:
   matrix::Products matrix() { return {problem_, block_, loader_, softmax_, queries_, scores_, staged_}; }
   bool on_matrix() const { return kHasMatrixEngine && block_.on_matrix; }
-  const Runs& query_runs() const { return on_matrix() ? loader_.matrix_queries() : loader_.keys(0); }
+  const Runs& query_runs() const {
+    if (block_.is_streamed) return loader_.streamed_queries();
+    return on_matrix() ? loader_.matrix_queries() : loader_.blocked_queries();
+  }
 
   Partial partial_at(float* memory) const { return {memory, block_.padded_rows(), problem_.value_width}; }
   Partial own_partial(int level) const { return partial_at(schedule_.own_partial(index_, level)); }
@@ -155,7 +158,7 @@ class Worker {
     int64_t place = segment_start(segments.begin);
     int current = 0;
     fetch(place, end, fetched_[current]).finish();
-    on_matrix() ? matrix().pack_queries() : block_.pack_queries(problem_, loader_.keys(0), queries_);
+    on_matrix() ? matrix().pack_queries() : block_.pack_queries(problem_, query_runs(), queries_);
 
     int level = 0;
     for (int done = 1; done <= segments.size(); ++done, ++level) {
@@ -246,7 +249,7 @@ class Worker {
 
   ScoreStep score_step(const Tile& tile, const Run& run, Range heads, int slice, float* scores) {
     const float* scales = run.operands == Operands::kShorts ? block_.integer_scales : block_.scales;
-    const int words = loader_.keys(0).words();
+    const int words = query_runs().words();
     return {.keys = loader_.open(tile, run, heads),
             .count = tile.count,
             .queries = queries_ + slice * words * block_.stride + run.first_word * blocked::panel_rows(block_.stride),
@@ -274,7 +277,7 @@ class Worker {
       const streamed::Sweep sweep{.heads = run.direct ? heads_.size() : 1,
                                   .slices_per_head = block_.slices_per_head,
                                   .keys = sweep_keys_,
-                                  .query_pitch = loader_.keys(0).words() * streamed::kRows,
+                                  .query_pitch = query_runs().words() * streamed::kRows,
                                   .rows = block_.real_rows,
                                   .head_rows = block_.head_rows,
                                   .in_strands = in_strands_};

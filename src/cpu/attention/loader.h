@@ -71,32 +71,25 @@ class Loader {
         }
       }
     }
-    for (int index = 0, word = 0; index < keys_[0].count; ++index) {
-      const Operands operands = choose_operands(index);
-      for (int i = 0; i < problem.stream_count; ++i) {
-        Run& run = keys_[i].runs[index];
-        const RowPart& part = part_of(problem.streams[i], run.part);
-        run.operands = operands;
-        run.in_place = operands == Operands::kPairs && part.codes.dtype == DType::kBFloat16 && run.width % kTwin == 0 &&
-                       in_vectors(part, run, 2 * kTurnWords);
-        run.first_word = word;
-      }
-      word += keys_[0].runs[index].words();
-    }
     choose_order(keys_);
     choose_order(values_);
+    Runs blocked[2] = {keys_[0], keys_[1]};
+    set_operands(keys_, false);
+    set_operands(blocked, true);
+    blocked_queries_ = blocked[0];
     for (int i = 0; i < problem.stream_count; ++i) {
       streamed_keys_[i] = join(problem.streams[i], keys_[i], &Run::direct);
       streamed_values_[i] = join(problem.streams[i], values_[i], &Run::direct);
-      blocked_keys_[i] = join(problem.streams[i], keys_[i], &Run::in_place);
+      blocked_keys_[i] = join(problem.streams[i], blocked[i], &Run::in_place);
     }
     suits_matrix_ = kHasMatrixEngine && weighs_pairs() && !problem.quantises_q && cut_for_matrix();
     for (int key = 0; key < kMaxTile; ++key) decoded_rows_[key] = reinterpret_cast<const char*>(decoded_[key]);
     for (int v = 0; v < kRunWidth / kLanes; ++v) decoded_offsets_[v] = int64_t{v} * kVectorBytes;
   }
 
-  // Run i is the same channels, with the same operands and order, in both streams.
-  const Runs& keys(int stream) const { return keys_[stream]; }
+  // Run i is the same channels, with the same operands and order, in both streams. Queries are packed by these.
+  const Runs& streamed_queries() const { return keys_[0]; }
+  const Runs& blocked_queries() const { return blocked_queries_; }
   const Runs& values(int stream) const { return values_[stream]; }
   // The same, joined as far as the format and the product allow.
   const Runs& streamed_keys(int stream) const { return streamed_keys_[stream]; }
@@ -194,17 +187,34 @@ class Loader {
     return run.width % channels == 0 && run.part_first % channels == 0 && 1 << part.strip_shift >= channels;
   }
 
-  // Narrower operands are used only where they hold both queries and codes exactly. Scales apply to the sums.
-  Operands choose_operands(int index) const {
+  // Narrower operands are used only where they hold both queries and codes exactly, and scales apply to the sums. The
+  // exception is ggml's keys in a blocked product, which are rounded as its values are: floats would take twice as long.
+  Operands choose_operands(int index, bool blocked) const {
     const Run& channels = keys_[0].runs[index];
     const bool int8_queries = problem_.q.dtype == DType::kInt8 && channels.first < problem_.q_width;
     for (int i = 0; i < problem_.stream_count; ++i) {
       const Run& run = keys_[i].runs[index];
       if (!run.direct || run.folded || run.scales == Scales::kPerChannel) return Operands::kFloats;
-      if (!exact_in_pairs(part_of(problem_.streams[i], run.part))) return Operands::kFloats;
+      const RowPart& part = part_of(problem_.streams[i], run.part);
+      if (!exact_in_pairs(part) && !(blocked && part.scales_among_codes() && !int8_queries)) return Operands::kFloats;
     }
     if (int8_queries) return Operands::kShorts;
     return problem_.compute_type == DType::kBFloat16 && !problem_.quantises_q ? kBestOperands : Operands::kFloats;
+  }
+
+  void set_operands(Runs (&streams)[2], bool blocked) const {
+    for (int index = 0, word = 0; index < streams[0].count; ++index) {
+      const Operands operands = choose_operands(index, blocked);
+      for (int i = 0; i < problem_.stream_count; ++i) {
+        Run& run = streams[i].runs[index];
+        const RowPart& part = part_of(problem_.streams[i], run.part);
+        run.operands = operands;
+        run.in_place = operands == Operands::kPairs && part.codes.dtype == DType::kBFloat16 && run.width % kTwin == 0 &&
+                       in_vectors(part, run, 2 * kTurnWords);
+        run.first_word = word;
+      }
+      word += streams[0].runs[index].words();
+    }
   }
 
   // The engine has no floats, so queries must fit its operands as they are, and no scale is folded into them. kFloats
@@ -356,6 +366,7 @@ class Loader {
   Runs values_[2];
   Runs streamed_keys_[2];
   Runs streamed_values_[2];
+  Runs blocked_queries_;
   Runs blocked_keys_[2];
   Runs matrix_queries_;
   Runs matrix_keys_[2];

@@ -54,13 +54,13 @@ ATTNKIT_INLINE Twin read_keys(KeyRow row, const Place& at) {
 }
 
 // Calls visit.template operator()<Reader, operands>(). Only the combinations that the Loader picks are instantiated.
-template <class Visitor>
+template <bool kBlocked = false, class Visitor>
 ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visitor visit) {
   with_reader(keys, [&]<class Reader>(Reader) {
     if constexpr (Reader::kType == DType::kInt8 && Reader::kScales == Scales::kPerKey) {
       if (operands == Operands::kShorts) return visit.template operator()<Reader, Operands::kShorts>();
     }
-    if constexpr (kHasPairDot && Reader::kExactInPairs) {
+    if constexpr (kHasPairDot && (Reader::kExactInPairs || (kBlocked && Reader::kScales == Scales::kPerGroup))) {
       if (operands == Operands::kPairs) return visit.template operator()<Reader, Operands::kPairs>();
     }
     visit.template operator()<Reader, Operands::kFloats>();
