@@ -89,7 +89,9 @@ class Worker {
     // later slices still find it in the first-level cache.
     const int turn_bytes =
         (streamed::kTurnBytes + streamed::kTurnBytes / 8) * (kLanes < 16 ? 1 : block_.slices_per_head);
-    const int group = staged::suit(block_.slices_per_head) ? staged::kValueKeys : streamed::kKeyGroup;
+    const int group = block_.head_rows == 1                  ? streamed::kLoneKeys
+                      : staged::suit(block_.slices_per_head) ? staged::kValueKeys
+                                                             : streamed::kKeyGroup;
     if (!apart) sweep_keys_ = clamp_to(turn_bytes / key_bytes / group * group, group, streamed::kTile);
     lead_ = int64_t{sweep_keys_} * key_bytes;
     // The scores pass over such rows twice as fast as prefetches do.

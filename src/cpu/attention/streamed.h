@@ -43,8 +43,9 @@ struct Pace {
   template <int kBytes>
   ATTNKIT_INLINE void keep() {
     turns = turns << 1 | turns >> 31;
-    // The softmax's own prefetches make up for what is rounded away.
-    if (turns & 1) prefetches.issue<ceil_div(kBytes - kBytes / 8, int{kCacheLine}), kLeadLevel>();
+    // Rounding a part of a line away costs little of the lead, which the softmax's own prefetches make up.
+    constexpr int kLines = max_of(kBytes, kBytes - kBytes / 8 + int{kCacheLine} - 1) / kCacheLine;
+    if (turns & 1) prefetches.issue<kLines, kLeadLevel>();
   }
 };
 
@@ -52,7 +53,7 @@ struct Pace {
 struct Sweep {
   int heads;
   int slices_per_head;
-  int keys;         // that each slice takes before the next has its turn: a multiple of kKeyGroup
+  int keys;         // that each slice takes before the next has its turn: a multiple of kKeyGroup, or kLoneKeys
   int query_pitch;  // from one slice's queries to the next's
   int rows;         // of a KV head, without padding
   int head_rows;    // with padding. If 1, four heads share a slice
@@ -60,6 +61,8 @@ struct Sweep {
 };
 
 constexpr int kKeyGroup = 8;
+// The group for heads of one row, whose slots are long. On Zen 5, eight of them would not fit the first-level cache.
+constexpr int kLoneKeys = kForZen ? 2 : kKeyGroup;
 constexpr int kScorePitch = kTile * kRows;
 
 // Heads of one row leave the core time to spare, and Zen's own prefetcher then delivers a quarter more than software
@@ -182,31 +185,31 @@ template <class Reader, Operands kOperands>
     const HeadCodes codes(step.keys, head);
     const int64_t slice = head * sweep.head_rows / kRows, row = head * sweep.head_rows % kRows;
     const float scale = step.row_scales[slice * kLanes + row];
-    for (int first = range.begin; first < range.end; first += kKeyGroup) {
-      const Strided group = take_keys(sweep, step.count, {first, first + kKeyGroup});
-      const char* rows[kKeyGroup];
+    for (int first = range.begin; first < range.end; first += kLoneKeys) {
+      const Strided group = take_keys(sweep, step.count, {first, first + kLoneKeys});
+      const char* rows[kLoneKeys];
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeyGroup; ++key) rows[key] = step.keys.rows[group.keys.begin + key * group.step];
-      Floats sums[max_of(kKeyGroup, kLanes)] = {};
+      for (int key = 0; key < kLoneKeys; ++key) rows[key] = step.keys.rows[group.keys.begin + key * group.step];
+      Floats sums[max_of(kLoneKeys, kLanes)] = {};
       const float* queries = step.queries + slice * sweep.query_pitch + row * kLanes;
       for (int64_t twin = 0; twin < twins; ++twin, queries += kVectors * kRows * kLanes) {
-        pace.keep<kKeyGroup * Reader::kTwinBytes>();
+        pace.keep<kLoneKeys * Reader::kTwinBytes>();
         const Place place = Reader::place(codes, twin, codes.offset);
         const Twin query{load(queries), load(queries + (kVectors - 1) * kRows * kLanes)};
         ATTNKIT_UNROLL
-        for (int key = 0; key < kKeyGroup; ++key) {
+        for (int key = 0; key < kLoneKeys; ++key) {
           if constexpr (kHasStrands) prefetch<Level::kFirst>(rows[key] + place.first + kStrandLead);
           const Twin channels = read_keys<Reader, kOperands>({rows[key]}, place);
           for (int i = 0; i < kVectors; ++i)
             sums[key] = VectorEngine<kOperands>::add(channels.half[i], query.half[i], sums[key]);
         }
       }
-      float dots[max_of(kKeyGroup, kLanes)];
+      float dots[max_of(kLoneKeys, kLanes)];
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeyGroup; key += kLanes) store(dots + key, sum_each(sums + key) * scale);
+      for (int key = 0; key < kLoneKeys; key += kLanes) store(dots + key, sum_each(sums + key) * scale);
       float* scores = step.scores + slice * kScorePitch + group.keys.begin * kRows + row;
       ATTNKIT_UNROLL
-      for (int key = 0; key < kKeyGroup; ++key, scores += group.step * kRows)
+      for (int key = 0; key < kLoneKeys; ++key, scores += group.step * kRows)
         *scores = step.first ? dots[key] : *scores + dots[key];
     }
   };
@@ -230,8 +233,8 @@ template <class Reader, int kTwins, int kUsed>
 ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, const char* const* scale_rows,
                                 Strided taken, int64_t first_twin, const float* weights,
                                 Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
-  constexpr int kLeastKeys = clamp_to(kBurstBytes / (kTwins * Reader::kTwinBytes), 2, kKeyGroup);
-  constexpr int kKeys = kLeastKeys <= 2 ? 2 : kLeastKeys <= 4 ? 4 : 8;  // which divides kKeyGroup
+  constexpr int kLeastKeys = clamp_to(kBurstBytes / (kTwins * Reader::kTwinBytes), 2, kUsed == 1 ? kLoneKeys : kKeyGroup);
+  constexpr int kKeys = kLeastKeys <= 2 ? 2 : kLeastKeys <= 4 ? 4 : 8;  // which divides the group
   Place places[kTwins];
   ATTNKIT_UNROLL
   for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(codes, first_twin + twin, codes.offset);

@@ -18,9 +18,10 @@ constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kRegisters = kLanes == 16 || kIsArm ? 32 : 16;
 constexpr int kSumRegisters = kRegisters * 3 / 4;  // the rest hold a product's operands
 
-// Whose caches and prefetchers a set is tuned for. Of the others, avx512_bf16 is what AMD's processors take.
+// Whose caches and prefetchers a set is tuned for.
 constexpr bool kForSkylake = kThisSet == KernelSet::kAvx512;
 constexpr bool kForIceLake = kThisSet == KernelSet::kAvx512Vnni || kThisSet == KernelSet::kAmx;
+constexpr bool kForZen = kThisSet == KernelSet::kAvx512Bf16;  // from Zen 4 on
 
 // Whether dot_pairs and dot_bytes are single instructions. They are correct either way.
 constexpr bool kHasPairDot = traits_of(kThisSet).dots >= Dots::kPairs;
