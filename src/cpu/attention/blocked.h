@@ -158,7 +158,7 @@ template <Operands kOperands, int kRowVectors, int kWords, int kStride, class Ke
 [[gnu::flatten]] void score_panels(const ScoreStep& step, Keys keys, Prefetches& pending) {
   using Product = Engine<kOperands>;
   // A whole block of narrow panels has turns to spare, and the slower it asks the less it waits.
-  constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? kTurnWords / 2
+  constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? 3
                                 : kStride > kRowVectors * kLanes ? 1
                                                                  : kTurnWords / 4;
   const int64_t stride = kStride ? kStride : step.stride;
@@ -298,7 +298,7 @@ void weigh_rows(const ValueStep& step, Range rows, int channel, int steps, const
     Floats sums[kRows][kVectors] = {};
     Engine<kOperands>::template multiply<kTurnSteps>(
         sums, Rows<>{weights + row, 1, stride}, Panel{staged, kVectors * kLanes}, turns,
-        [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<channels_per_word(kOperands)>(); });
+        [&]() ATTNKIT_INLINE_LAMBDA { prefetches.issue<channels_per_word(kOperands) * (kForZen ? 2 : 1)>(); });
     add_to_sums(sums, totals);
   }
   pending = prefetches;
