@@ -435,3 +435,26 @@ def test_a_key_that_scores_minus_infinity_gets_no_weight(width, group, dtype, ba
 @pytest.mark.parametrize("stored", [Format.Q8_0, Format.Q4_0], ids=["q8", "q4"])
 def test_values_may_end_within_a_block_of_their_key(value_width, heads, stored, backend):
     mla([70, 1], heads=heads, width=96, value_width=value_width, cache={"dtype": stored}).check(backend)
+
+
+@pytest.mark.parametrize("nan", [0x7FFF, 0xFFFF, 0x7C01], ids=hex)
+@pytest.mark.parametrize("heads", [4, 32])
+@pytest.mark.parametrize("stored", [Format.Q8_0, Format.Q4_0], ids=["q8", "q4"])
+def test_any_nan_as_a_blocks_scale_shows(nan, heads, stored, backend):
+    """Rounding a NaN whose bits are all set would carry into its sign, and leave a zero."""
+    case = gqa([10, 10], heads=heads, kv_heads=1, width=64, dtype=BF16, addressing="dense", cache={"dtype": stored})
+    for name, key in (("k", 2), ("v", 2), ("v", 3)):
+        spoilt = dataclasses.replace(case.arguments[name], data=case.arguments[name].data.clone())
+        spoilt.data.view(torch.uint8)[0, key, 0, :2] = torch.tensor([nan & 0xFF, nan >> 8])
+        out = case.but(**{name: spoilt}).run(backend).out.view(2, heads, 64)
+        expected = torch.zeros(out.shape, dtype=torch.bool)
+        expected[0, :, : 32 if name == "v" else 64] = True
+        assert torch.equal(out.isnan(), expected), (name, key)
+
+
+@pytest.mark.parametrize("width", [96, 128])
+def test_long_slots_of_heads_of_one_row(width, backend):
+    """A thread takes a few keys of all its heads at a time, and the fewer the more heads it has."""
+    case = gqa([67, 1, 130], heads=48, kv_heads=48, width=width, dtype=FP16)
+    alone = case.check(backend, threads=1)
+    assert all(same_bits(case.run(backend, threads=threads), alone) for threads in (5, 64))

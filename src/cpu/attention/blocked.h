@@ -217,10 +217,8 @@ ATTNKIT_INLINE Twin read_values(const char* const* rows, const char* const* scal
   };
   if constexpr (kOperands == Operands::kFloats) {
     return scaled(0);
-  } else if constexpr (Reader::kSplit) {
-    const Words low = in_register(Reader::pairs({rows[0]}, at));
-    const Words high = in_register(Reader::pairs({rows[1]}, at));
-    return {bits_as<Floats>((low & 0xFFFF) | high << 16), bits_as<Floats>(low >> 16 | (high & 0xFFFF0000))};
+  } else if constexpr (Reader::kSplit || Reader::kScales == Scales::kPerGroup) {
+    return Reader::paired_keys({rows[0], scale_rows[0]}, {rows[1], scale_rows[1]}, at);
   } else {
     const Twin low = scaled(0);
     const Twin high = scaled(1);

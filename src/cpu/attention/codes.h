@@ -73,6 +73,16 @@ struct Place {
   int nibble_shift;
 };
 
+// Two keys' channels as bfloat16, with channel c of both in word c. kCarry is added to their bits before those are cut.
+template <uint32_t kCarry = 0>
+ATTNKIT_INLINE Twin pair_up(Twin low, Twin high) {
+  for (int i = 0; i < 2; ++i) {
+    low.half[i] =
+        bits_as<Floats>(cut_to_pairs(bits_as<Words>(low.half[i]) + kCarry, bits_as<Words>(high.half[i]) + kCarry));
+  }
+  return low;
+}
+
 template <DType kCodeType, Scales kCodeScales, bool kAdjacent = kSizeOf<kCodeType> == 1, bool kIsSplit = false>
 struct Reader {
   static constexpr DType kType = kCodeType;
@@ -123,6 +133,13 @@ struct Reader {
       return round_to_bfloat16(twin.half[0], twin.half[1]);
     }
   }
+
+  // Only if kExactInPairs.
+  ATTNKIT_INLINE static Twin paired_keys(KeyRow first, KeyRow second, const Place& at) {
+    if constexpr (!kSplit) return pair_up(floats(first, at), floats(second, at));
+    const Words low = in_register(pairs(first, at)), high = in_register(pairs(second, at));
+    return {bits_as<Floats>((low & 0xFFFF) | high << 16), bits_as<Floats>(low >> 16 | (high & 0xFFFF0000))};
+  }
 };
 
 // For codes with a scale for every 16 or 32 channels. Looking a scale up costs no vector instruction, where converting
@@ -154,12 +171,11 @@ struct GroupReader {
   ATTNKIT_INLINE static Twin floats(KeyRow key, const Place& at) {
     const char* from = key.codes + at.first;
     if constexpr (kGgml) {
-      const Floats scale = splat(at.scales[load_as<uint16_t>(key.codes + at.group_scales[0])]);
+      const Floats scale = block_scale(key, at);
       if constexpr (kNibbles == Nibbles::kNone) {
         return {load<DType::kInt8>(from) * scale, load<DType::kInt8>(from + kLanes) * scale};
       } else if constexpr (kLanes == 16) {
-        // A vector holds every value that a nibble can have.
-        const Floats values = to_floats(lane_indices() - 8) * scale;
+        const Floats values = nibble_values() * scale;
         const Ints bytes = load_int8(from);
         return {permute(values, bytes), permute(values, bytes >> 4)};
       } else {
@@ -177,6 +193,28 @@ struct GroupReader {
     const Twin twin = floats(key, at);
     return round_to_bfloat16(twin.half[0], twin.half[1]);
   }
+
+  ATTNKIT_INLINE static Twin paired_keys(KeyRow first, KeyRow second, const Place& at) {
+    if constexpr (kNibbles == Nibbles::kInt4Halves && kLanes == 16) {
+      const auto values = bits_as<Shorts>(
+          round_to_bfloat16(nibble_values() * block_scale(first, at), nibble_values() * block_scale(second, at)));
+      const auto bytes = [&](KeyRow key) { return bits_as<Words>(load_int8(key.codes + at.first)); };
+      const Words both = (bytes(first) & 0xFFFF) | bytes(second) << 16;
+      const auto look_up = [&](Words nibbles) {
+        return bits_as<Floats>(permute(values, bits_as<Shorts>((nibbles & 0x000F000F) | 16 << 16)));
+      };
+      return {look_up(both), look_up(both >> 4)};
+    }
+    // Rounding ties away from 0 takes fewer shuffles. The scales' NaN has no low bits to carry.
+    return pair_up<(kExactInPairs ? 0 : 0x8000)>(floats(first, at), floats(second, at));
+  }
+
+ private:
+  ATTNKIT_INLINE static Floats block_scale(KeyRow key, const Place& at) {
+    return splat(at.scales[load_as<uint16_t>(key.codes + at.group_scales[0])]);
+  }
+  // With 16 lanes, a vector holds them all.
+  ATTNKIT_INLINE static Floats nibble_values() { return to_floats(lane_indices() - 8); }
 };
 
 // ggml's values without their scales, which go into the weights instead: with short vectors, that takes fewer products.

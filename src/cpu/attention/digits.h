@@ -22,9 +22,15 @@ constexpr bool in_shorts(Nibbles nibbles, bool rounded) {
   return kThisSet == KernelSet::kAvx2 && (nibbles == Nibbles::kNone || !rounded);
 }
 
+// With four lanes to a row, two take each digit. That saves joining the digits, and Zen 5 broadcasts 8 bytes for free,
+// where 16 take a shuffle.
+constexpr bool digits_share_vectors(bool rounded) { return kRowLanes == 4 && !rounded; }
+
 // A block of a slice's queries. It takes the place of their floats.
 struct Queries {
-  Words high[kSteps];  // in shorts: for the block's first 16 channels and its last, by turn of the rows
+  // In shorts, these are for the block's first 16 channels and its last, by turn of the rows. If digits share vectors,
+  // they are for each step's first half and its last.
+  Words high[kSteps];
   Words low[kSteps];
   Ints start;  // takes away what the keys' offset will add
   Floats step;
@@ -103,8 +109,14 @@ inline void pack(float* block, Nibbles nibbles, bool rounded) {
   const Words offsets = splat(offset_of(nibbles) * (shorts ? 0x00010001 : 0x01010101));
   Ints added{};
   if (shorts) dot_in_turns<1>({{offsets, offsets}}, packed, Ints{}, &added);
-  for (int step = 0; !shorts && step < kSteps; ++step)
-    added += dot_bytes(offsets, packed.high[step], Ints{}) * 256 + dot_bytes(offsets, packed.low[step], Ints{});
+  const bool shared = digits_share_vectors(rounded);
+  for (int step = 0; !shorts && step < kSteps; ++step) {
+    const Words high = packed.high[step], low = packed.low[step];
+    if (shared) packed.high[step] = shuffle<lanes::halves<2, 0>>(high, low);
+    if (shared) packed.low[step] = shuffle<lanes::halves<2, 1>>(high, low);
+    added += dot_bytes(offsets, packed.low[step], dot_bytes(offsets, packed.high[step], Ints{}) * (shared ? 1 : 256));
+  }
+  if (shared) packed.step = lane_indices() & 2 ? packed.step : packed.step * 256;
   packed.start = -added;
   memcpy(block, &packed, sizeof packed);
 }
@@ -124,9 +136,10 @@ struct Blocks {
   const int64_t* offsets;
   int64_t first = offsets[0];
 
-  ATTNKIT_INLINE const char* at(int key, int step) const {
-    return rows[key] + (kGgml ? first + step * kLanes % (kNibbles == Nibbles::kNone ? 32 : 16) : offsets[step]);
+  ATTNKIT_INLINE int64_t offset(int step) const {
+    return kGgml ? first + step * kLanes % (kNibbles == Nibbles::kNone ? 32 : 16) : offsets[step];
   }
+  ATTNKIT_INLINE const char* at(int key, int step) const { return rows[key] + offset(step); }
 
   // Each stage takes all the keys, or one key's chain of dependent instructions would clog the scheduler.
   ATTNKIT_INLINE static void for_keys(auto stage) {
@@ -153,7 +166,28 @@ struct Blocks {
     if constexpr (!kRounded) for_keys([&](int key) { high[key] = pinned(high[key] * 256 + low[key]); });
   }
 
-  // The same for nibbles and one digit, whose sums fit 16 bits.
+  // Where digits share vectors. The high nibbles come first and stay in place, so their sums are shifted instead.
+  ATTNKIT_INLINE void dot_shared(const Queries& queries, Ints (&dots)[kKeys]) const {
+    constexpr bool kWhole = kNibbles == Nibbles::kNone;
+    for_keys([&](int key) { dots[key] = kWhole ? queries.start : queries.start * 16; });
+    ATTNKIT_UNROLL
+    for (int step = kSteps - 1; step >= 0; --step) {
+      // In 64-bit units and in a register, so that each broadcast joins the instruction that uses it.
+      const auto mask = bits_as<Longs>(in_register(splat((kWhole ? kByteDotBias : 15 << 4 * step) * 0x01010101U)));
+      const int64_t place = opaque(offset(step));
+      ATTNKIT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Words digits = in_register(half ? queries.low[step] : queries.high[step]);
+        for_keys([&](int key) {
+          const auto bytes = bits_as<Longs>(broadcast<2>(rows[key] + place + half * sizeof(uint64_t)));
+          dots[key] = pinned(dot_bytes(bits_as<Words>(kWhole ? bytes ^ mask : bytes & mask), digits, dots[key]));
+        });
+      }
+      if (!kWhole && step > 0) for_keys([&](int key) { dots[key] >>= 4; });
+    }
+  }
+
+  // For nibbles and one digit, whose sums fit 16 bits.
   ATTNKIT_INLINE void dot_nibbles(const Queries& queries, Ints (&dots)[kKeys]) const {
     for_keys([&](int key) {
       Shorts sums{};
@@ -221,14 +255,17 @@ template <class Reader, Nibbles kNibbles, bool kRounded = false>
         Ints high[kKeys];
         if constexpr (kShorts) {
           part.dot_widened(&queries, high);
+        } else if constexpr (digits_share_vectors(kRounded)) {
+          part.dot_shared(queries, high);
         } else if constexpr (kHasByteDot) {
           part.template dot_digits<kRounded>(queries, high);
         } else {
           part.dot_nibbles(queries, high);
         }
+        const int64_t scale = opaque(part.first) - 2;
         Block::for_keys([&](int key) {
           Floats unit = kRounded ? queries.step * 256 : queries.step;
-          if constexpr (kGgml) unit *= codes.scale_values[load_as<uint16_t>(part.at(key, 0) - 2)];
+          if constexpr (kGgml) unit *= codes.scale_values[load_as<uint16_t>(rows[key] + scale)];
           sums[key] = add_product(to_floats(high[key]), unit, sums[key]);
         });
         packed += kRows * kBlock;

@@ -61,7 +61,7 @@ class Worker {
   }
 
   void choose_tiles() {
-    pairs_ = on_matrix() || (kHasPairDot && !block_.is_streamed && loader_.weighs_pairs());
+    pairs_ = on_matrix() || (kHasPairDot && loader_.weighs_pairs());
     tile_size_ = block_.is_streamed ? streamed::kTile : pairs_ ? blocked::kPairTile : blocked::kTile;
     plan_sweep();
   }
@@ -87,8 +87,8 @@ class Worker {
     const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
     // The more slices read a byte, the more reloading their sums costs. With short vectors it matters more that the
     // later slices still find it in the first-level cache.
-    const int turn_bytes =
-        (streamed::kTurnBytes + streamed::kTurnBytes / 8) * (kLanes < 16 ? 1 : block_.slices_per_head);
+    const int slice_bytes = streamed::turn_bytes(stream.values.scales_among_codes());
+    const int turn_bytes = (slice_bytes + slice_bytes / 8) * (kLanes < 16 ? 1 : block_.slices_per_head);
     const int group = block_.head_rows == 1                  ? streamed::kLoneKeys
                       : staged::suit(block_.slices_per_head) ? staged::kValueKeys
                                                              : streamed::kKeyGroup;
@@ -307,7 +307,7 @@ class Worker {
                    [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
                      const ValueStep step = value_step(tile, run, heads, slice, scores(slice));
                      if (staged::suit(sweep.slices_per_head)) return staged::weigh(step, sweep, prefetches);
-                     streamed::weigh(step, sweep, staged_, prefetches);
+                     streamed::weigh(pairs_, step, sweep, staged_, prefetches);
                    });
   }
 
@@ -350,7 +350,7 @@ class Worker {
   BlockRows block_;
   Softmax softmax_;
   Range heads_;
-  bool pairs_ = false;  // whether weights and values are multiplied as bfloat16
+  bool pairs_ = false;  // whether weights and values may be multiplied as bfloat16
   bool in_strands_ = false;
   int tile_size_ = 0;
   int sweep_keys_ = 0;

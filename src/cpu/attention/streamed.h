@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/attention/steps.h"
+#include "cpu/products/engine.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA::streamed {
 
@@ -27,8 +28,8 @@ ATTNKIT_INLINE Floats spread(const void* per_key) {
 
 // The bytes that all heads take in a turn, by which prefetches also lead, and the cache that they fill. Intel's large
 // second-level caches allow long turns, which reload the sums less often. Skylake has too few miss buffers to refill
-// its first-level cache while memory occupies them.
-constexpr int kTurnBytes = kForSkylake || kForIceLake ? 64 << 10 : 16 << 10;
+// its first-level cache while memory occupies them. ggml's rows are no power of two apart, so more of them fit Zen's.
+ATTNKIT_INLINE int turn_bytes(bool ggml) { return (kForSkylake || kForIceLake ? 64 : kForZen && ggml ? 32 : 16) << 10; }
 constexpr Level kLeadLevel = kForSkylake ? Level::kSecond : Level::kFirst;
 
 // What the values' loop asks for at once.
@@ -229,37 +230,45 @@ inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, 
 }
 
 // Adds some keys to the sums of kTwins twins of a slice.
-template <class Reader, int kTwins, int kUsed>
+template <class Reader, Operands kOperands, int kTwins, int kUsed>
 ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, const char* const* scale_rows,
                                 Strided taken, int64_t first_twin, const float* weights,
                                 Floats (&sums)[kUsed][2 * kTwins], Pace& pace) {
-  constexpr int kLeastKeys = clamp_to(kBurstBytes / (kTwins * Reader::kTwinBytes), 2, kUsed == 1 ? kLoneKeys : kKeyGroup);
+  constexpr int kLeastKeys =
+      clamp_to(kBurstBytes / (kTwins * Reader::kTwinBytes), 2, kUsed == 1 ? kLoneKeys : kKeyGroup);
   constexpr int kKeys = kLeastKeys <= 2 ? 2 : kLeastKeys <= 4 ? 4 : 8;  // which divides the group
+  constexpr int kTogether = channels_per_word(kOperands);               // keys
   Place places[kTwins];
   ATTNKIT_UNROLL
   for (int twin = 0; twin < kTwins; ++twin) places[twin] = Reader::place(codes, first_twin + twin, codes.offset);
   const Range keys = taken.keys;
-  const int64_t step = taken.step;
+  const int64_t step = taken.step * kTogether;
   const char* const* end = rows + keys.end;
   rows += keys.begin;
   scale_rows += keys.begin;
-  weights += keys.begin * kRows;
+  weights += keys.begin * (kRows / kTogether);
   do {
     pace.keep<kKeys * kTwins * Reader::kTwinBytes>();
     ATTNKIT_UNROLL
-    for (int key = 0; key < kKeys; ++key, rows += step, scale_rows += step, weights += step * kRows) {
+    for (int key = 0; key < kKeys; key += kTogether, rows += step, scale_rows += step, weights += taken.step * kRows) {
       Twin channels[kTwins];
       ATTNKIT_UNROLL
       for (int twin = 0; twin < (kHasStrands && kUsed == 1 ? kTwins : 0); twin += 2)
         prefetch<Level::kFirst>(*rows + places[twin].first + kStrandLead);
       ATTNKIT_UNROLL
-      for (int twin = 0; twin < kTwins; ++twin) channels[twin] = Reader::floats({*rows, *scale_rows}, places[twin]);
+      for (int twin = 0; twin < kTwins; ++twin) {
+        if constexpr (kOperands == Operands::kPairs) {
+          channels[twin] = Reader::paired_keys({rows[0], scale_rows[0]}, {rows[1], scale_rows[1]}, places[twin]);
+        } else {
+          channels[twin] = Reader::floats({*rows, *scale_rows}, places[twin]);
+        }
+      }
       ATTNKIT_UNROLL
       for (int row = 0; row < kUsed; ++row) {
         const Floats weight = broadcast(weights + row);
         ATTNKIT_UNROLL
         for (int v = 0; v < 2 * kTwins; ++v)
-          sums[row][v] = add_product(weight, channels[v / 2].half[v % 2], sums[row][v]);
+          sums[row][v] = VectorEngine<kOperands>::add(weight, channels[v / 2].half[v % 2], sums[row][v]);
       }
     }
   } while (rows < end);
@@ -319,13 +328,28 @@ ATTNKIT_INLINE const float* apply_key_scales(const ValueStep& step, const Sweep&
   return scaled;
 }
 
+// From [key][row] to [pair of keys][row]. A slice stays where it starts, so `paired` may be `weights`.
+inline const float* pair_weights(const float* weights, int slices, int count, float* paired) {
+  for (int slice = 0; slice < slices; ++slice) {
+    for (int key = 0; key < round_up(count, kKeyGroup); key += 2 * kKeysPerVector) {
+      const Twin keys = load_twin(weights + slice * kScorePitch + key * kRows);
+      store_as(paired + slice * kScorePitch + key / 2 * kRows,
+               round_to_pairs(shuffle<lanes::alternate<kRows, kLanes, 0>>(keys.half[0], keys.half[1]),
+                              shuffle<lanes::alternate<kRows, kLanes, 1>>(keys.half[0], keys.half[1])));
+    }
+  }
+  return paired;
+}
+
 // Between its turns a slice's sums wait in `held`, unrounded, so the sweep's shape does not show in a result.
-template <class Reader, int kUsed>
+template <class Reader, Operands kOperands, int kUsed>
 [[gnu::flatten, gnu::noinline]] void weigh(const ValueStep& step, const Sweep& sweep, float* held,
                                            Prefetches& pending) {
   const Codes& values = step.values;
   alignas(kCacheLine) float scaled[max_of(kBlockRows / kRows, kMaxWidth / kGgmlBlock) * kScorePitch];
   const float* weights = apply_key_scales<Reader>(step, sweep, scaled);
+  if constexpr (kOperands == Operands::kPairs)
+    weights = pair_weights(weights, sweep.heads * sweep.slices_per_head, step.count, scaled);
   const int64_t twins = values.twins();
   const int count = step.count;
   const auto visit = [&](Range keys, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
@@ -345,7 +369,7 @@ template <class Reader, int kUsed>
       for (int i = 0; i < kUsed * kVectors; ++i) {
         sums[i / kVectors][i % kVectors] = keys.begin == 0 ? Floats{} : load(own + i * kLanes);
       }
-      weigh_panel<Reader, kTwins>(codes, rows, values.scale_rows, taken, twin, factors, sums, pace);
+      weigh_panel<Reader, kOperands, kTwins>(codes, rows, values.scale_rows, taken, twin, factors, sums, pace);
       if (keys.end < count) {
         ATTNKIT_UNROLL
         for (int i = 0; i < kUsed * kVectors; ++i) store(own + i * kLanes, sums[i / kVectors][i % kVectors]);
@@ -368,9 +392,14 @@ template <class Reader, int kUsed>
   for_each_slice(sweep, step.count, pending, visit);
 }
 
-inline void weigh(const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
+// Arithmetic limits codes of a byte or less, so on Zen they are multiplied two keys at a time if `may_round` allows.
+inline void weigh(bool may_round, const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
   with_reader<(kTwin < kGgmlBlock)>(step.values, [&]<class Reader>(Reader) {
-    with_used_rows<Reader>(sweep, [&]<int kUsed>() { weigh<Reader, kUsed>(step, sweep, held, pending); });
+    if constexpr (kForZen && kSizeOf<Reader::kType> == 1 && Reader::kScales != Scales::kPerChannel) {
+      if (may_round) return weigh<Reader, Operands::kPairs, kRows>(step, sweep, held, pending);
+    }
+    with_used_rows<Reader>(sweep,
+                           [&]<int kUsed>() { weigh<Reader, Operands::kFloats, kUsed>(step, sweep, held, pending); });
   });
 }
 

@@ -48,13 +48,12 @@ class Steps {
   }
 
   ATTNKIT_INLINE void write(const char** to, const char* first, int count) const {
-    Addresses addresses = offsets_ + bits_as<uint64_t>(first);
+    Longs addresses = offsets_ + bits_as<uint64_t>(first);
     for (int i = 0; i < count; i += kAddresses, addresses += leap_) store_as(to + i, addresses);
   }
 
  private:
-  using Addresses = uint64_t __attribute__((vector_size(kVectorBytes)));
-  Addresses offsets_{};
+  Longs offsets_{};
   uint64_t leap_;
 };
 

@@ -58,10 +58,11 @@ ATTNKIT_INLINE Vector shuffle(Vector a, Vector b) {
   (LaneSequence{});
 }
 
-// Lane i of the result is lane sources[i] % kLanes of x.
-ATTNKIT_INLINE Floats permute(Floats x, Ints sources) {
+// Element i of the result is element sources[i] of x, modulo their number.
+template <class Vector, class Indices>
+ATTNKIT_INLINE Vector permute(Vector x, Indices sources) {
 #ifdef __clang__
-  return __builtin_shufflevector(x, sources & (kLanes - 1));
+  return __builtin_shufflevector(x, sources & (int{sizeof x / sizeof x[0]} - 1));
 #else
   return __builtin_shuffle(x, sources);
 #endif
@@ -261,6 +262,15 @@ ATTNKIT_INLINE Words load_float8_as_bfloat16(const void* from) {
 }
 #endif
 
+// round_to_pairs without the rounding.
+ATTNKIT_INLINE Words cut_to_pairs(Words low, Words high) {
+  return [&]<int... kHalf>(std::integer_sequence<int, kHalf...>) ATTNKIT_INLINE_LAMBDA {
+    return bits_as<Words>(
+        __builtin_shufflevector(bits_as<Shorts>(low), bits_as<Shorts>(high), (kHalf | 1) + kHalf % 2 * 2 * kLanes...));
+  }
+  (std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
 // Keeps the compiler from loading a vector again for each of its uses.
 template <class Vector>
 ATTNKIT_INLINE Vector in_register(Vector x) {
@@ -272,7 +282,7 @@ ATTNKIT_INLINE Vector in_register(Vector x) {
 
 // Keeps the compiler from taking an address apart, and then spending a register and an addition on each piece.
 template <class T>
-ATTNKIT_INLINE T* opaque(T* address) {
+ATTNKIT_INLINE T opaque(T address) {
   asm("" : "+r"(address));
   return address;
 }
@@ -300,7 +310,6 @@ ATTNKIT_INLINE Floats add_product(Floats a, Floats b, Floats sums) {
 // The kWords 32-bit words at an address, repeated across the lanes.
 template <int kWords = 1>
 ATTNKIT_INLINE Floats broadcast(const void* from) {
-  using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
   if constexpr (kWords == 1) return splat(load_as<float>(from));
   if constexpr (kWords == 2) return bits_as<Floats>(load_as<uint64_t>(from) + Longs{});
 #ifdef __AVX512F__

@@ -36,6 +36,7 @@ constexpr uint32_t kByteDotBias = 128;
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));    // a comparison gives -1 or 0 in each lane
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));  // bits, or the packed operands of a dot product
+using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 
 struct Twin {

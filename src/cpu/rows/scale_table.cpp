@@ -16,7 +16,8 @@ const float* table() {
     const FloatMode mode;
     for (uint32_t bits = 0; bits < values.size(); ++bits) {
       const auto stored = static_cast<uint16_t>(bits);  // its low byte comes first
-      values[bits] = load_scale(&stored, kType) * kUnit;
+      const float value = load_scale(&stored, kType) * kUnit;
+      values[bits] = value == value ? value : bits_as<float>(kNanBits);
     }
     return values.data();
   }();
