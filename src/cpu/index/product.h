@@ -43,6 +43,7 @@ ATTNKIT_INLINE void transpose_square(LoadKey load_key, Take take) {
 template <Operands kOperands>
 class HeadProduct {
   using Product = Engine<kOperands>;
+  using Ahead = Lookahead<kOperands == Operands::kQuads>;
   // A wider panel of floats takes fewer loads, but must stay in the first cache.
   static constexpr int kMostFloatKeys = kForIceLake ? 64 : 32;
   static constexpr int kNarrowing =
@@ -76,7 +77,7 @@ class HeadProduct {
   float* panel() const { return panel_; }
   // Where score() wants the first step of the kLanes keys from this one on.
   float* column(int key) const { return panel_ + key / kStepPitch * kStepPitch * steps_ + key % kStepPitch; }
-  Lookahead& lookahead() { return lookahead_; }
+  Ahead& lookahead() { return lookahead_; }
 
   // A prefetch that misses the TLB stalls, which only a product has enough work in flight to hide.
   ATTNKIT_INLINE void staging_turn() {
@@ -150,7 +151,7 @@ class HeadProduct {
           typename Product::Sums sums[kHeads][kVectors];
           ATTNKIT_UNROLL
           for (int i = 0; i < kHeads * kVectors; ++i) sums[i / kVectors][i % kVectors] = start(heads[i / kVectors]);
-          Lookahead ahead = lookahead_;
+          Ahead ahead = lookahead_;
           Product::template multiply<kTurn>(sums, Rows<>{heads->words, sizeof(PackedHead) / sizeof(float)},
                                             Panel{panel_, kKeys}, steps_ / kTurn,
                                             [&]() ATTNKIT_INLINE_LAMBDA { ahead.turn(); });
@@ -162,7 +163,7 @@ class HeadProduct {
   }
 
   [[gnu::noinline]] void multiply_on_matrix(const PackedHead* heads, int count, Dots* dots) {
-    Lookahead ahead = lookahead_;
+    Ahead ahead = lookahead_;
     int due = due_;
     MatrixEngine::multiply<kOperands>(
         {heads->words, sizeof(PackedHead) / sizeof(float), panel_, int64_t{steps_} * kStripColumns, count,
@@ -183,7 +184,7 @@ class HeadProduct {
   const int blocks_;
   const int block_heads_;
   const int larger_blocks_;  // have one head more
-  Lookahead lookahead_;
+  Ahead lookahead_;
   int due_ = 0;  // a matrix engine's work since the lookahead's last turn
 };
 

@@ -101,6 +101,8 @@ class KeyWalk {
 };
 
 // Spreads the prefetches of a tile over the work on the one before it, which comes in turns of like length.
+// MXFP4 rows are one line and a scale. Their products are so quick that finding that out here would cost a tenth.
+template <bool kMxfp4>
 class Lookahead {
  public:
   Lookahead(const RowPart& part, int turns)
@@ -116,8 +118,8 @@ class Lookahead {
 
   ATTNKIT_INLINE void turn() {
     for (const int stop = min_of(done_ + keys_, tile_->count); done_ < stop; ++done_) {
-      for (int byte = 0; byte < bytes_; byte += 64) prefetch(tile_->rows[done_] + byte);
-      if (scaled_) prefetch(tile_->scales[done_]);
+      for (int byte = 0; byte < (kMxfp4 ? 64 : bytes_); byte += 64) prefetch(tile_->rows[done_] + byte);
+      if (kMxfp4 || scaled_) prefetch(tile_->scales[done_]);
     }
   }
 
