@@ -44,6 +44,7 @@ struct IndexGroup {
     int kept_from = 0;  // the first position of the blocks that outputs[0] always keeps
     int exponent = 0;   // MXFP4: the largest of its scales
     Shortlist lists[IndexProblem::kOutputs];
+    uint32_t least_ranks[IndexProblem::kOutputs] = {};  // that this worker's earlier pieces have set
   };
 
   Member members[kMostGroupQueries];

@@ -177,10 +177,18 @@ class Indexer {
     }
   }
 
+  // A worker takes a group's pieces in order, so what one piece had no room for cannot matter in the next.
   void rank(IndexGroup& group, Range entries, int worker) const {
     clear_lists(group, worker);
+    const std::span members(group.members, group.size);
+    for (IndexGroup::Member& member : members) {
+      for (int i = 0; i < kOutputs; ++i) member.lists[i].least_rank = member.least_ranks[i];
+    }
     const FloatMode mode(Subnormals::kFlushed);
     if (entries.size() > 0) ATTNKIT_KERNEL(set_, shortlist_keys)(problem_, group, entries);
+    for (IndexGroup::Member& member : members) {
+      for (int i = 0; i < kOutputs; ++i) member.least_ranks[i] = member.lists[i].least_rank;
+    }
   }
 
   void store(const IndexGroup& group) const {
