@@ -49,9 +49,16 @@ class KeyWalk {
       tile.positions[key] = kMaxLength;
       tile.terms[key] = 0;
     }
+    // Listed blocks each miss the TLB. Asked for together, their translations overlap.
+    for (int key = 0; searched_.blocks && key < tile.count; key += max_of(searched_.block_size, kTouchedApart)) {
+      prefetch(tile.rows[key]);
+      if (stream_.keys.main.scales) prefetch(tile.scales[key]);
+    }
   }
 
  private:
+  static constexpr int kTouchedApart = 4;  // keys, at least
+
   // The first of some keys that the mask does not hide, or their end.
   int first_shown(Range keys) const {
     const Mask& mask = stream_.mask;
