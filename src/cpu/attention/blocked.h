@@ -59,7 +59,9 @@ void pack_queries(LoadRow load_row, int row, int stride, bool is_band, int row_w
 // The two places from which a product can read keys: the buffer, as [key][word], or the cache itself.
 template <Operands kOperands>
 struct StagedKeys {
-  static constexpr int kPitch = kRunWidth / channels_per_word(kOperands);
+  // With a spare line, a single run of pairs does not crowd into half the cache's sets.
+  static constexpr int kPitch = kOperands == Operands::kPairs ? kStagedPairsWidth / 2 + kCacheLine / sizeof(float)
+                                                              : kRunWidth / channels_per_word(kOperands);
   const float* data;
   int turns;
 
@@ -99,7 +101,7 @@ struct CachedKeys {
 template <class Reader, Operands kOperands>
 StagedKeys<kOperands> stage_keys(const Codes& codes, int count, float* staged) {
   constexpr int kPitch = StagedKeys<kOperands>::kPitch;
-  constexpr int kTwinWords = kTwin * kPitch / kRunWidth;
+  constexpr int kTwinWords = kTwin / channels_per_word(kOperands);
   constexpr int kTwins = int{kCacheLine} / kSizeOf<DType::kBFloat16> / kTwin;
   const int twins = codes.twins();
   const char* const* rows = codes.rows;

@@ -13,6 +13,9 @@ constexpr int kMaxRuns = kMaxWidth / kRunWidth;
 // A blocked product reads this many adjacent words of a key at each turn. A twin of any operands is whole turns.
 constexpr int kTurnWords = min_of(kLanes, 8);
 
+// It stages this many channels of bfloat16 at once, which take the room of one run of floats.
+constexpr int kStagedPairsWidth = 2 * kRunWidth;
+
 struct Run {
   int first = 0;
   int width = 0;
@@ -78,9 +81,9 @@ class Loader {
     set_operands(blocked, true);
     blocked_queries_ = blocked[0];
     for (int i = 0; i < problem.stream_count; ++i) {
-      streamed_keys_[i] = join(problem.streams[i], keys_[i], &Run::direct);
-      streamed_values_[i] = join(problem.streams[i], values_[i], &Run::direct);
-      blocked_keys_[i] = join(problem.streams[i], blocked[i], &Run::in_place);
+      streamed_keys_[i] = join(problem.streams[i], keys_[i], both_direct);
+      streamed_values_[i] = join(problem.streams[i], values_[i], both_direct);
+      blocked_keys_[i] = join(problem.streams[i], blocked[i], join_when_blocked);
     }
     suits_matrix_ = kHasMatrixEngine && weighs_pairs() && !problem.quantises_q && cut_for_matrix();
     for (int key = 0; key < kMaxTile; ++key) decoded_rows_[key] = reinterpret_cast<const char*>(decoded_[key]);
@@ -188,7 +191,8 @@ class Loader {
   }
 
   // Narrower operands are used only where they hold both queries and codes exactly, and scales apply to the sums. The
-  // exception is ggml's keys in a blocked product, which are rounded as its values are: floats would take twice as long.
+  // exception is ggml's keys in a blocked product, which are rounded as its values are: floats would take twice as
+  // long.
   Operands choose_operands(int index, bool blocked) const {
     const Run& channels = keys_[0].runs[index];
     const bool int8_queries = problem_.q.dtype == DType::kInt8 && channels.first < problem_.q_width;
@@ -242,7 +246,7 @@ class Loader {
       word += keys[0].runs[index].words();
     }
     matrix_queries_ = keys[0];
-    for (int i = 0; i < problem_.stream_count; ++i) matrix_keys_[i] = join(problem_.streams[i], keys[i], &Run::direct);
+    for (int i = 0; i < problem_.stream_count; ++i) matrix_keys_[i] = join(problem_.streams[i], keys[i], both_direct);
     return true;
   }
 
@@ -257,7 +261,14 @@ class Loader {
     }
   }
 
-  static Runs join(const Stream& stream, const Runs& runs, bool Run::*joins) {
+  static bool both_direct(const Run& last, const Run& run) { return last.direct && run.direct; }
+
+  static bool join_when_blocked(const Run& last, const Run& run) {
+    if (last.in_place) return run.in_place;
+    return both_direct(last, run) && run.operands == Operands::kPairs && last.width + run.width <= kStagedPairsWidth;
+  }
+
+  static Runs join(const Stream& stream, const Runs& runs, bool (*may_join)(const Run& last, const Run& run)) {
     Runs joined;
     for (const Run& run : runs) {
       Run& last = joined.runs[max_of(joined.count - 1, 0)];
@@ -265,7 +276,7 @@ class Loader {
       const bool one_scale =
           run.scales != Scales::kPerKey || run.folded || last.part_first >> shift == run.part_first >> shift;
       const bool alike = last.operands == run.operands && last.split == run.split;
-      if (last.*joins && run.*joins && last.part == run.part && alike && one_scale) {
+      if (may_join(last, run) && last.part == run.part && alike && one_scale) {
         last.adjacent = last.adjacent && run.adjacent;
         last.width += run.width;
       } else {
