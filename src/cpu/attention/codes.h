@@ -121,12 +121,12 @@ struct Reader {
     return twin;
   }
 
-  // The codes as bfloat16, which holds them exactly, in the order of their channels.
+  // The same as bfloat16, in the order of their channels. Unless kExactInPairs, they are rounded.
   ATTNKIT_INLINE static Words pairs(KeyRow key, const Place& at) {
     const char* row = key.codes;
     if constexpr (kType == DType::kBFloat16) {
       return kAdjacent ? load_as<Words>(row + at.first) : load_halves(row + at.first, row + at.second);
-    } else if constexpr (kType == DType::kFloat8E4M3) {
+    } else if constexpr (kType == DType::kFloat8E4M3 && kExactInPairs) {
       return load_float8_as_bfloat16(row + at.first);
     } else {
       const Twin twin = floats(key, at);

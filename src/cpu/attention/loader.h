@@ -37,6 +37,12 @@ struct Run {
   int first_word = 0;     // of a row of packed queries
 
   ATTNKIT_INLINE int words() const { return round_up(width, kRunWidth) / channels_per_word(operands); }
+
+  // For queries that must stay as they are.
+  ATTNKIT_INLINE void unfold() {
+    if (folded) scales = Scales::kPerChannel;
+    folded = false;
+  }
 };
 
 struct Runs {
@@ -190,20 +196,20 @@ class Loader {
     return run.width % channels == 0 && run.part_first % channels == 0 && 1 << part.strip_shift >= channels;
   }
 
-  // Narrower operands are used only where they hold both queries and codes exactly, and scales apply to the sums. The
-  // exception is ggml's keys in a blocked product, which are rounded as its values are: floats would take twice as
-  // long.
+  // Narrower operands must hold the queries exactly, and in a streamed product the codes too. A blocked one may round
+  // quantised keys to bfloat16, as it does values: floats would take twice as long.
   Operands choose_operands(int index, bool blocked) const {
-    const Run& channels = keys_[0].runs[index];
-    const bool int8_queries = problem_.q.dtype == DType::kInt8 && channels.first < problem_.q_width;
+    const bool int8_queries = problem_.q.dtype == DType::kInt8 && keys_[0].runs[index].first < problem_.q_width;
+    const bool bfloat16_queries = problem_.compute_type == DType::kBFloat16 && !problem_.quantises_q;
+    const Operands narrow = int8_queries ? Operands::kShorts : bfloat16_queries ? kBestOperands : Operands::kFloats;
     for (int i = 0; i < problem_.stream_count; ++i) {
       const Run& run = keys_[i].runs[index];
-      if (!run.direct || run.folded || run.scales == Scales::kPerChannel) return Operands::kFloats;
       const RowPart& part = part_of(problem_.streams[i], run.part);
-      if (!exact_in_pairs(part) && !(blocked && part.scales_among_codes() && !int8_queries)) return Operands::kFloats;
+      const bool exact = !run.folded && run.scales != Scales::kPerChannel && exact_in_pairs(part);
+      const bool rounds = blocked && narrow == Operands::kPairs && part.element_size == 1;
+      if (!run.direct || !(exact || rounds)) return Operands::kFloats;
     }
-    if (int8_queries) return Operands::kShorts;
-    return problem_.compute_type == DType::kBFloat16 && !problem_.quantises_q ? kBestOperands : Operands::kFloats;
+    return narrow;
   }
 
   void set_operands(Runs (&streams)[2], bool blocked) const {
@@ -213,6 +219,7 @@ class Loader {
         Run& run = streams[i].runs[index];
         const RowPart& part = part_of(problem_.streams[i], run.part);
         run.operands = operands;
+        if (operands != Operands::kFloats) run.unfold();
         run.in_place = operands == Operands::kPairs && part.codes.dtype == DType::kBFloat16 && run.width % kTwin == 0 &&
                        in_vectors(part, run, 2 * kTurnWords);
         run.first_word = word;
@@ -231,8 +238,7 @@ class Loader {
       for (int i = 0; i < problem_.stream_count; ++i) {
         Run& run = keys[i].runs[index];
         const RowPart& part = part_of(problem_.streams[i], run.part);
-        if (run.folded) run.scales = Scales::kPerChannel;
-        run.folded = false;
+        run.unfold();
         const bool plain = part.codes.dtype == DType::kBFloat16 && run.part_first + run.width <= part.width;
         exact = exact && (plain || (run.direct && run.scales != Scales::kPerChannel && exact_in_pairs(part)));
         bytes = bytes && part.codes.dtype == DType::kInt8;

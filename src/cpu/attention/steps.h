@@ -60,7 +60,7 @@ ATTNKIT_INLINE void with_key_reader(const Codes& keys, Operands operands, Visito
     if constexpr (Reader::kType == DType::kInt8 && Reader::kScales == Scales::kPerKey) {
       if (operands == Operands::kShorts) return visit.template operator()<Reader, Operands::kShorts>();
     }
-    if constexpr (kHasPairDot && (Reader::kExactInPairs || (kBlocked && Reader::kScales == Scales::kPerGroup))) {
+    if constexpr (kHasPairDot && (Reader::kExactInPairs || (kBlocked && kSizeOf<Reader::kType> == 1))) {
       if (operands == Operands::kPairs) return visit.template operator()<Reader, Operands::kPairs>();
     }
     visit.template operator()<Reader, Operands::kFloats>();
