@@ -410,8 +410,8 @@ ATTNKIT_INLINE void with_count(int count, Visitor visit) {
 
 enum class Level : uint8_t { kFirst, kSecond };
 
-// Asks for a line to be brought into a cache. Any address will do. Zen 5 drops many of the requests that are for the
-// second level alone.
+// Asks for a line to be brought into a cache. Any address will do. Zen 5 is up to a third slower if it is asked for
+// the second level alone.
 template <Level kLevel = Level::kSecond>
 ATTNKIT_INLINE void prefetch(const void* at) {
   __builtin_prefetch(at, 0, kLevel == Level::kFirst || kForZen ? 3 : 2);
