@@ -65,7 +65,7 @@ struct BlockRows {
     first_token = block.tokens.first + static_cast<int>(block.first_row / group);
     real_rows = block.band.size();
     is_band = real_rows < block.rows;
-    is_streamed = block.rows <= streamed::kMostSlices * streamed::kRows;
+    is_streamed = block.rows <= streamed::most_slices(problem.streams[0]) * streamed::kRows;
     stride = is_streamed ? streamed::kRows : blocked::stride_for(block.rows);
     on_matrix = suits_matrix && !is_streamed && stride % kStripColumns == 0;
     if (is_band) stride = round_up(real_rows, kBandRows);

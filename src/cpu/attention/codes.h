@@ -224,6 +224,7 @@ struct UnscaledReader {
   static constexpr bool kWhole = kNibbles == Nibbles::kNone;
   static constexpr DType kType = DType::kInt8;
   static constexpr Scales kScales = Scales::kInWeights;
+  static constexpr bool kSplit = false;
   static constexpr int kTwinBytes = GroupReader<kType, kNibbles, true>::kTwinBytes;
   static constexpr int kBlockTwins = kGgmlBlock / kTwin;
   static constexpr float kUnits[2] = {kWhole ? 1 : 0x1p-28F, kWhole ? 1 : 0x1p-4F};

@@ -86,9 +86,10 @@ class Worker {
     const bool apart = heads_lie_apart(stream.values);
     const int key_bytes = apart ? row_bytes : row_bytes * heads_.size();
     // The more slices read a byte, the more reloading their sums costs. With short vectors it matters more that the
-    // later slices still find it in the first-level cache.
+    // later slices still find it in the first-level cache, and on Zen too if rows are listed or there are three.
+    const bool stays_near = kLanes < 16 || (kForZen && (stream.indices || block_.slices_per_head == 3));
     const int slice_bytes = streamed::turn_bytes(stream.values.scales_among_codes());
-    const int turn_bytes = (slice_bytes + slice_bytes / 8) * (kLanes < 16 ? 1 : block_.slices_per_head);
+    const int turn_bytes = (slice_bytes + slice_bytes / 8) * (stays_near ? 1 : block_.slices_per_head);
     const int group = block_.head_rows == 1                  ? streamed::kLoneKeys
                       : staged::suit(block_.slices_per_head) ? staged::kValueKeys
                                                              : streamed::kKeyGroup;

@@ -13,7 +13,11 @@ constexpr int kTile = 64;
 constexpr int kSums = kRegisters / 2;  // vectors; the other registers hold codes as they are converted
 
 // Of one KV head. Blocked products pad their rows to whole vectors, and win once they fill them or multiply pairs.
-constexpr int kMostSlices = kLanes == 4 ? 1 : kHasPairDot ? 2 : 3;
+// Zen's streamed products keep up if there is nothing to convert, and they read memory in a better order.
+ATTNKIT_INLINE int most_slices(const Stream& stream) {
+  const bool plain_values = stream.values.width != 0 && stream.values.element_size == 2;
+  return kLanes == 4 ? 1 : !kHasPairDot || (kForZen && plain_values) ? 3 : 2;
+}
 
 // A vector of scores holds all the rows of this many keys.
 constexpr int kKeysPerVector = kLanes / kRows;
@@ -392,11 +396,14 @@ template <class Reader, Operands kOperands, int kUsed>
   for_each_slice(sweep, step.count, pending, visit);
 }
 
-// Arithmetic limits codes of a byte or less, so on Zen they are multiplied two keys at a time if `may_round` allows.
+// Arithmetic limits codes of a byte or less, and heads of three slices. On Zen those are multiplied two keys at a time,
+// if `may_round` allows.
 inline void weigh(bool may_round, const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
   with_reader<(kTwin < kGgmlBlock)>(step.values, [&]<class Reader>(Reader) {
-    if constexpr (kForZen && kSizeOf<Reader::kType> == 1 && Reader::kScales != Scales::kPerChannel) {
-      if (may_round) return weigh<Reader, Operands::kPairs, kRows>(step, sweep, held, pending);
+    constexpr bool kBytes = kSizeOf<Reader::kType> == 1 && Reader::kScales != Scales::kPerChannel;
+    if constexpr (kForZen && (kBytes || Reader::kSplit)) {
+      if (may_round && (kBytes || sweep.slices_per_head == 3))
+        return weigh<Reader, Operands::kPairs, kRows>(step, sweep, held, pending);
     }
     with_used_rows<Reader>(sweep,
                            [&]<int kUsed>() { weigh<Reader, Operands::kFloats, kUsed>(step, sweep, held, pending); });
