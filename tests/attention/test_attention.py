@@ -247,6 +247,8 @@ def cpu_formats():
             yield f"{name}-quantised-q-{stage}", shape(cache=blocks, dtype=FP32, quantise_q=True)
             yield f"{name}-everything-{stage}", shape(cache=blocks, **OPTIONS["everything"] | {"kv_starts": None})
             yield f"{name}-mla-{stage}", Mla(*lengths, cache=blocks, dtype=FP32, causal=True, sample=9)
+        for (name, codes), per in itertools.product({"int8": INT8, "fp8": FP8}.items(), ("token", "channel")):
+            yield f"{name}-per-{per}-quantised-q-{stage}", shape(cache={"dtype": codes, "scale": per}, quantise_q=True)
     for name, group in itertools.product(("q8", "q4"), (1, 2, 3, 5, 7, 8, 16)):
         yield f"{name}-groups-of-{group}", Gqa([2100, 3], heads=3 * group, kv_heads=3, cache={"dtype": kinds[name]})
     yield "rope-of-another-type", Mla([100, 33], rope=64, cache={"rope": 64, "rope_dtype": FP32, "dtype": FP16})

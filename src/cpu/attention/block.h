@@ -187,7 +187,7 @@ struct BlockRows {
         }
         for (int c = 0; is_streamed && digits::suit(problem, run) && c < run.width; c += digits::kBlock)
           digits::pack(slice + (run.first_word + c) * stride, problem.streams[0].keys.main.nibbles,
-                       problem.quantises_q);
+                       digits::are_rounded(problem));
         for (int c = 0; is_streamed && stages_keys(problem, run) && c < round_up(run.width, kTwin); c += kLanes)
           staged::pack(slice + (run.first_word + c) * stride);
       }

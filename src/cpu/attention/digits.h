@@ -72,6 +72,11 @@ inline bool suit(const AttentionProblem& problem, const Run& run) {
          (keys.scales_among_codes() || (keys.codes.dtype == DType::kInt8 && run.scales == Scales::kPerKey));
 }
 
+// Whether every low digit is 0, which packing and scoring must agree on. Other keys may fold scales into the queries.
+inline bool are_rounded(const AttentionProblem& problem) {
+  return problem.quantises_q && problem.streams[0].keys.main.scales_among_codes();
+}
+
 // From [vector][row][lane].
 inline void pack(float* block, Nibbles nibbles, bool rounded) {
   const bool shorts = in_shorts(nibbles, rounded);

@@ -296,7 +296,7 @@ class Worker {
                    [&](const Run& run, Range heads, int slice, streamed::Sweep sweep) {
                      const ScoreStep step = score_step(tile, run, heads, slice, scores(slice));
                      if (digits::suit(problem_, run))
-                       return digits::score(problem_.quantises_q, step, sweep, prefetches);
+                       return digits::score(digits::are_rounded(problem_), step, sweep, prefetches);
                      if (block_.stages_keys(problem_, run)) return staged::score(step, sweep, prefetches);
                      streamed::score(run.operands, step, sweep, prefetches);
                    });
