@@ -159,8 +159,9 @@ ATTNKIT_INLINE void add_to_scores(const Sums (&sums)[kHeight][kVectors], const S
 template <Operands kOperands, int kRowVectors, int kWords, int kStride, class Keys>
 [[gnu::flatten]] void score_panels(const ScoreStep& step, Keys keys, Prefetches& pending) {
   using Product = Engine<kOperands>;
+  constexpr int kLinesRead = Product::kRows * kTurnWords * sizeof(float) / kCacheLine;
   // A whole block of narrow panels has turns to spare, and the slower it asks the less it waits.
-  constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? 3
+  constexpr int kLinesPerTurn = kRowVectors * kLanes <= kFewRows ? kLinesRead
                                 : kStride > kRowVectors * kLanes ? 1
                                                                  : kTurnWords / 4;
   const int64_t stride = kStride ? kStride : step.stride;

@@ -46,7 +46,6 @@ ATTNKIT_INLINE Twin load_small_float8(const void* from) {
 
 // Half a vector from each address.
 ATTNKIT_INLINE Words load_halves(const void* low, const void* high) {
-  using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
   return bits_as<Words>(Longs{load_as<uint64_t>(low), load_as<uint64_t>(high)});
 }
 
