@@ -42,6 +42,23 @@ def test_dot_products_are_exact(backend, of_q, of_keys):
     check_exactly(backend, q, None, mxfp4_keys(spread(torch.randn(150, 128), of_keys)), 150)
 
 
+def ramp(x, steps):
+    """Group g of each row is scaled by 2 ** -steps[g]."""
+    return (x.float().unflatten(-1, (4, 32)) * 2.0 ** -torch.tensor(steps)[:, None]).flatten(-2).to(x.dtype)
+
+
+@pytest.mark.parametrize("of_q", range(5))
+@pytest.mark.parametrize("of_keys", range(5))
+def test_every_spread_of_scales_with_the_largest_codes(backend, of_q, of_keys):
+    """Rows whose scales are within a factor of 4, of 8, or further apart each take a product of their own."""
+    q, rows = 6 * torch.randn(1, 8, 128).sign(), 6 * torch.randn(130, 128).sign()
+    q[0, :2] = rows[:2] = torch.tensor([[6.0], [-6]])
+    q, rows = ramp(q, [0, of_q, 0, of_q // 2]), ramp(rows, [0, of_keys // 2, of_keys, 0])
+    weights = torch.tensor([[1.0, 2, -1, 1, -2, 1, 1, -1]])
+    _, scores = run(backend, q.to(BF16), weights, mxfp4_keys(rows), 130)
+    assert torch.equal(scores[0].double(), (rows.double() @ q[0].double().T).relu() @ weights[0].double())
+
+
 def test_the_largest_codes_overflow_nothing(backend):
     signs = torch.tensor([1.0, -1])[:, None].expand(2, 128)
     check_exactly(backend, 6 * signs[None].to(BF16), None, mxfp4_keys(6 * signs), 2)
@@ -61,11 +78,12 @@ def test_a_tiny_scale_meets_a_huge_one(backend, of_q, of_keys):
     check(backend, (q.double() * 2.0**of_q).to(BF16), weights, keys, 70)
 
 
-def test_a_score_does_not_depend_on_the_scales_of_other_keys_or_queries(backend):
+@pytest.mark.parametrize("factor", [8, 1000])
+def test_a_score_does_not_depend_on_the_scales_of_other_keys_or_queries(backend, factor):
     (q, weights), rows = queries(2, heads=32), torch.randn(128, 128)
     odd_q, odd_rows = q.clone(), rows.clone()
-    odd_q[1, 0, :32] *= 1000
-    odd_rows[::16, :32] *= 1000
+    odd_q[1, 0], odd_rows[::16] = 1, 1
+    odd_q[1, 0, :32], odd_rows[::16, :32] = factor, factor
     usual, *others = (
         run(backend, u, weights, mxfp4_keys(z), 128, cu_seqlens_q=offsets([2]))[1][0].view(8, 16)[:, 1:]
         for u, z in [(q, rows), (odd_q, rows), (q, odd_rows)]

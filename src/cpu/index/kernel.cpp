@@ -4,12 +4,10 @@
 
 #include "cpu/index/float_scorer.h"
 #include "cpu/index/mxfp4_scorer.h"
-#include "cpu/index/shortlist.h"
+#include "cpu/index/selector.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 namespace {
-
-constexpr int kTileVectors = kIndexTile / kLanes;
 
 // Calls visit<Scorer>().
 template <class Visitor>
@@ -39,44 +37,6 @@ void load_heads(const IndexProblem& problem, IndexGroup& group) {
   }
 }
 
-void offer_tile_in_blocks(const KeyTile& tile, const Words* ranks, int count, int size, int kept_from,
-                          Shortlist& list) {
-  const auto positions = [&](int v) { return load_as<Ints>(tile.positions + v * kLanes); };
-  const int first = tile.positions[0];
-  if (size >= kIndexTile && count == kIndexTile && first / size == tile.positions[count - 1] / size) {
-    Words best = first >= kept_from ? splat(kKeptRank) : Words{};
-    for (int v = 0; v < kTileVectors; ++v) best = higher(best, ranks[v]);
-    return offer_blocks(list, best, positions(0), kLanes, size);
-  }
-  for (int v = 0; v * kLanes < count; ++v) {
-    offer_blocks(list, positions(v) >= kept_from ? splat(kKeptRank) : ranks[v], positions(v), count - v * kLanes, size);
-  }
-}
-
-void offer_tile(const IndexProblem& problem, const KeyTile& tile, const float* scores, IndexGroup::Member& member) {
-  int count = tile.count;
-  while (count > 0 && tile.positions[count - 1] >= member.query.visible.end) --count;
-  Words ranks[kTileVectors] = {};
-  Words best{};
-  for (int v = 0; v * kLanes < count; ++v) {
-    const Floats own = load(scores + v * kLanes);
-    ranks[v] = ranks_of(problem.keys.mask ? own + load(tile.terms + v * kLanes) : own);
-    best = higher(best, ranks[v]);
-  }
-  for (int i = 0; i < IndexProblem::kOutputs && count > 0; ++i) {
-    const IndexOutput& to = problem.outputs[i];
-    Shortlist& list = member.lists[i];
-    const int kept_from = to.newest > 0 ? member.kept_from : kMaxLength;
-    if (to.topk == 0 || (!any(best >= list.least_rank) && tile.positions[count - 1] < kept_from)) continue;
-    make_room(list);
-    if (!to.lists_best_keys()) {
-      offer_tile_in_blocks(tile, ranks, count, to.block_size, kept_from, list);
-      continue;
-    }
-    for (int v = 0; v * kLanes < count; ++v) offer(list, ranks[v], tile.positions + v * kLanes, count - v * kLanes);
-  }
-}
-
 template <class Scorer>
 void shortlist(const IndexProblem& problem, IndexGroup& group, Range entries) {
   [[maybe_unused]] const MatrixEngine::Scope scope;
@@ -84,15 +44,15 @@ void shortlist(const IndexProblem& problem, IndexGroup& group, Range entries) {
   KeyWalk walk(problem.keys, group, entries);
   KeyTile tiles[2];
   alignas(64) TileScores scores;
+  Selector selectors[kMostGroupQueries];
+  for (int i = 0; i < group.size; ++i) selectors[i].start(problem, group.members[i]);
   walk.fill(tiles[0]);
   for (int turn = 0; tiles[turn].count > 0; turn ^= 1) {
     walk.fill(tiles[turn ^ 1]);
     scorer.score(tiles[turn], tiles[turn ^ 1], scores);
-    for (int i = 0; i < group.size; ++i) offer_tile(problem, tiles[turn], scores[i], group.members[i]);
+    for (int i = 0; i < group.size; ++i) selectors[i].take(tiles[turn], scores[i]);
   }
-  for (int i = 0; i < group.size; ++i) {
-    for (Shortlist& list : group.members[i].lists) prune(list);
-  }
+  for (int i = 0; i < group.size; ++i) selectors[i].finish();
 }
 
 }  // namespace

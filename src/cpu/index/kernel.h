@@ -35,6 +35,8 @@ struct alignas(64) PackedHead {
   // For MXFP4: what undoes the keys' bias in the sum of each group and then of a folded row, and the groups' scales.
   int32_t corrections[kMxfp4Groups + 1];
   float scales[kMxfp4Groups];
+  int32_t winograd_correction;
+  float winograd_weight;
 };
 
 // Queries of one request that share a walk over the keys. They may stop at different positions.
@@ -51,7 +53,7 @@ struct IndexGroup {
   int size = 0;
   SearchedKeys searched;
   PackedHead* heads = nullptr;  // each member's in turn
-  bool folded = false;          // MXFP4: whether every head is also there with its scales in its codes
+  int spread = 0;               // MXFP4: the most that two exponents of one head differ by
   float* staging = nullptr;     // kIndexStaging floats
 };
 

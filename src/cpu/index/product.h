@@ -77,6 +77,7 @@ class HeadProduct {
   float* panel() const { return panel_; }
   // Where score() wants the first step of the kLanes keys from this one on.
   float* column(int key) const { return panel_ + key / kStepPitch * kStepPitch * steps_ + key % kStepPitch; }
+  float floor() const { return floor_; }
   Ahead& lookahead() { return lookahead_; }
 
   // A prefetch that misses the TLB stalls, which only a product has enough work in flight to hide.

@@ -6,7 +6,7 @@
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-struct KeyTile {
+struct alignas(64) KeyTile {
   const char* rows[kIndexTile + kSpareLanes];  // beyond `count`, they repeat the first key
   const char* scales[kIndexTile + kSpareLanes];
   int32_t positions[kIndexTile + kSpareLanes];
@@ -34,30 +34,85 @@ class KeyWalk {
 
   // Takes the next keys that the mask does not hide.
   void fill(KeyTile& tile) {
-    tile.count = 0;
-    while (tile.count < kIndexTile && rest_.size() > 0) {
-      const int first = searched_.position(rest_.begin);
-      const int size = searched_.block_size;
-      Range keys{first, first + (searched_.blocks ? min_of(size - rest_.begin % size, rest_.size()) : rest_.size())};
-      if (mask_) keys.begin = first_shown(keys);
-      rest_.begin += keys.begin - first;
-      if (keys.size() > 0) rest_.begin += take(keys, tile);
+    int count = 0;
+    int taken = 0;
+    int next = next_;
+    while (count < kIndexTile) {
+      if (next == found_) {
+        next = 0;
+        if (!find_runs()) break;
+      }
+      Run run = runs_[next];
+      if (mask_) run.skip(first_shown(run.keys) - run.keys.begin);
+      if (run.keys.size() > 0) {
+        taken = take(run, tile, count);
+        count += taken;
+        run.skip(taken);
+      }
+      if (run.keys.size() > 0) {
+        runs_[next] = run;
+      } else {
+        ++next;
+      }
     }
-    for (int key = tile.count; tile.count > 0 && key < kIndexTile; ++key) {
+    next_ = next;
+    tile.count = count;
+    tile.one_run = taken == kIndexTile;
+    for (int key = count; count > 0 && key < kIndexTile; ++key) {
       tile.rows[key] = tile.rows[0];
       tile.scales[key] = tile.scales[0];
       tile.positions[key] = kMaxLength;
       tile.terms[key] = 0;
     }
-    // Listed blocks each miss the TLB. Asked for together, their translations overlap.
-    for (int key = 0; searched_.blocks && key < tile.count; key += max_of(searched_.block_size, kTouchedApart)) {
-      prefetch(tile.rows[key]);
-      if (stream_.keys.main.scales) prefetch(tile.scales[key]);
-    }
   }
 
  private:
-  static constexpr int kTouchedApart = 4;  // keys, at least
+  static constexpr int kRuns = 64;  // found at once
+  // In a run, on average. Shorter ones miss so often that the misses must overlap with the products instead.
+  static constexpr int kLeastTouchedKeys = 4;
+
+  // Keys in adjacent slots.
+  struct Run {
+    Range keys;
+    Slot slot;  // of the first
+
+    ATTNKIT_INLINE void skip(int count) {
+      keys.begin += count;
+      slot.offset += count;
+    }
+  };
+
+  // Each run misses the TLB, and a listed one the page table's line too. In loops this short, those misses overlap.
+  bool find_runs() {
+    int found = 0;
+    Range rest = rest_;
+    while (found < kRuns && rest.size() > 0) {
+      const int first = searched_.position(rest.begin);
+      const int size = searched_.block_size;
+      Range keys{first, first + (searched_.blocks ? min_of(size - rest.begin % size, rest.size()) : rest.size())};
+      if (mask_) keys.begin = first_shown(keys);
+      if (keys.size() > 0) {
+        const Slot slot = stream_.locate(query_.keys, keys.begin);
+        keys.end = keys.begin + min_of(keys.size(), stream_.keys.page_size - slot.offset);
+        runs_[found++] = {keys, slot};
+      }
+      rest.begin += keys.end - first;
+    }
+    if (rest.begin - rest_.begin >= kLeastTouchedKeys * found) touch_runs(found);
+    rest_ = rest;
+    found_ = found;
+    return found > 0;
+  }
+
+  // Ends come after all beginnings, since an end would only wait for the same line of the system's page table.
+  // Inline, or GCC drops the call as having no effect.
+  ATTNKIT_INLINE void touch_runs(int count) const {
+    const RowPart& part = stream_.keys.main;
+    for (int i = 0; i < count; ++i) prefetch(part.codes.at(runs_[i].slot.page, runs_[i].slot.offset));
+    const View& last = part.scales ? part.scales : part.codes;
+    for (int i = 0; i < count; ++i)
+      prefetch(last.at(runs_[i].slot.page, runs_[i].slot.offset + runs_[i].keys.size() - 1));
+  }
 
   // The first of some keys that the mask does not hide, or their end.
   int first_shown(Range keys) const {
@@ -74,29 +129,32 @@ class KeyWalk {
     return keys.begin;
   }
 
-  // Adds the first of some keys, up to the end of a page or of the tile, or a hidden key. Returns how many.
-  ATTNKIT_INLINE int take(Range keys, KeyTile& tile) const {
+  // Puts a run's keys in a tile from `first` on, up to its end or a hidden key. Returns how many.
+  ATTNKIT_INLINE int take(Run run, KeyTile& tile, int first) const {
     using Addresses = intptr_t __attribute__((vector_size(kVectorBytes)));
     constexpr int kAddresses = kVectorBytes / sizeof(intptr_t);
     const RowPart& part = stream_.keys.main;
-    const Slot slot = stream_.locate(query_.keys, keys.begin);
-    const int first = tile.count;
-    int count = min_of(min_of(keys.size(), stream_.keys.page_size - slot.offset), kIndexTile - first);
+    const Range keys = run.keys;
+    int count = min_of(keys.size(), kIndexTile - first);
     for (int i = 0; mask_ && i < count; ++i) {
       if ((tile.terms[first + i] = stream_.mask.term(mask_, keys.begin + i)) == -kInfinity) count = i;
+    }
+    if (count == 1) {
+      tile.rows[first] = part.codes.at(run.slot.page, run.slot.offset);
+      tile.scales[first] = part.scales.at(run.slot.page, run.slot.offset);
+      tile.positions[first] = keys.begin;
+      return 1;
     }
     const auto spread = [&](const View& view, const char** to) {
       const int64_t stride = view.stride[1];
       Addresses at{};
       for (int i = 0; i < kAddresses; ++i) at[i] = i;
-      at = at * stride + reinterpret_cast<intptr_t>(view.at(slot.page, slot.offset));
+      at = at * stride + reinterpret_cast<intptr_t>(view.at(run.slot.page, run.slot.offset));
       for (int i = 0; i < count; i += kAddresses, at += kAddresses * stride) store_as(to + i, at);
     };
     spread(part.codes, tile.rows + first);
     spread(part.scales, tile.scales + first);
     for (int i = 0; i < count; i += kLanes) store_as(tile.positions + first + i, keys.begin + i + lane_indices());
-    tile.count = first + count;
-    tile.one_run = count == kIndexTile;
     return count;
   }
 
@@ -104,7 +162,10 @@ class KeyWalk {
   const IndexQuery& query_;
   const SearchedKeys searched_;
   const char* const mask_;
-  Range rest_;
+  Range rest_;  // of the entries, beyond the runs
+  Run runs_[kRuns];
+  int next_ = 0;
+  int found_ = 0;
 };
 
 // Spreads the prefetches of a tile over the work on the one before it, which comes in turns of like length.

@@ -376,6 +376,8 @@ ATTNKIT_INLINE void store_first(void* to, Floats x, int count) {
   memcpy(to, padded, static_cast<size_t>(count) * kSizeOf<kType>);
 }
 
+constexpr bool kHasStoreWhere = kLanes == 16;  // as one instruction
+
 // Stores the lanes in which a comparison held, one after another, and returns their count. Needs room for all lanes.
 ATTNKIT_INLINE int store_where(void* to, Words x, Ints mask) {
 #ifdef __AVX512DQ__
