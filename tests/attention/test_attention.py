@@ -55,6 +55,11 @@ def gqa_shapes():
         for group in (4, 7, 12):
             slots = {"heads": 5 * group, "kv_heads": 5, "width": 128, "page_size": 1, "cache": {"layout": layout}}
             yield f"pages-of-1-{layout.name}-groups-of-{group}", Gqa([301, 1], **slots)
+    # Heads of three slices have products of their own. The wider they are, the more turns they take in a tile.
+    for layout in Layout.BSND, Layout.NZ:
+        for group, width in (9, 48), (10, 160), (11, 144), (12, 256):
+            heads = {"heads": 3 * group, "kv_heads": 3, "width": width, "cache": {"layout": layout}}
+            yield f"groups-of-{group}-width-{width}-{layout.name}", Gqa([331, 1, 49], dtype=BF16, **heads)
     # Heads of one row go four to a slice, and up to 64 to a block.
     for heads, width, dtype in ((3, 128, FP16), (5, 80, BF16), (18, 16, FP16), (33, 96, BF16), (70, 48, BF16)):
         yield f"{heads}-lone-heads", Gqa([1100, 1, 53], heads=heads, kv_heads=heads, width=width, dtype=dtype)

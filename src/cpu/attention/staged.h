@@ -17,9 +17,8 @@ constexpr bool suit(int slices_per_head) { return kRuns && slices_per_head == kS
 
 // Calls visit(keys, head, pace) for each kKeys keys of each head.
 template <int kKeys, class Visit>
-ATTNKIT_INLINE void for_each_head(streamed::Sweep sweep, int count, Prefetches& pending, Visit visit) {
-  sweep.slices_per_head = 1;
-  streamed::for_each_slice(sweep, count, pending,
+ATTNKIT_INLINE void for_each_head(const streamed::Sweep& sweep, int count, Prefetches& pending, Visit visit) {
+  streamed::for_each_slice(sweep.by_heads(), count, pending,
                            [&](Range keys, int64_t head, int64_t, streamed::Pace& pace) ATTNKIT_INLINE_LAMBDA {
                              for (int first = keys.begin; first < keys.end; first += kKeys)
                                visit(Range{first, min_of(first + kKeys, keys.end)}, head, pace);

@@ -63,6 +63,13 @@ struct Sweep {
   int rows;         // of a KV head, without padding
   int head_rows;    // with padding. If 1, four heads share a slice
   bool in_strands;  // then `keys` is kKeyGroup
+
+  // For products that take all of a head's slices as one.
+  ATTNKIT_INLINE Sweep by_heads() const {
+    Sweep whole = *this;
+    whole.slices_per_head = 1;
+    return whole;
+  }
 };
 
 constexpr int kKeyGroup = 8;
@@ -127,12 +134,11 @@ ATTNKIT_INLINE void add_to_scores(const ScoreStep& step, int64_t head, int64_t s
   store(at, multiply_add(dots, load(step.row_scales + slice * kLanes), step.first ? Floats{} : load(at)));
 }
 
-// The queries are [vector][row][lane].
-template <class Reader, Operands kOperands, int kUsed>
+// The queries are [vector][row][lane]. A turn takes kTwins twins, to hide the loop's own cost where that matters.
+template <class Reader, Operands kOperands, int kUsed, int kTwins = kRegisters == 16 ? 4 : 1>
 [[gnu::flatten, gnu::noinline]] void score(const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
   constexpr int kKeys = kSums / kRows;
   constexpr int kVectors = kOperands == Operands::kFloats ? 2 : 1;
-  constexpr int kTwins = kRegisters == 16 ? 4 : 1;  // to a turn, which must be long enough to hide the loop's own cost
   const Codes& keys = step.keys;
   const int64_t twins = keys.twins();
   const auto visit = [&](Range range, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
@@ -223,6 +229,9 @@ template <class Reader, Operands kOperands>
 
 inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, Prefetches& pending) {
   with_key_reader(step.keys, operands, [&]<class Reader, Operands kOperands>() {
+    if constexpr (kForZen && Reader::kSplit && kOperands == Operands::kPairs) {
+      if (sweep.slices_per_head == 3) return score<Reader, kOperands, kRows, 4>(step, sweep, pending);
+    }
     with_used_rows<Reader>(sweep, [&]<int kUsed>() {
       if constexpr (kUsed == 1) {
         score_lone_rows<Reader, kOperands>(step, sweep, pending);
@@ -233,7 +242,10 @@ inline void score(Operands operands, const ScoreStep& step, const Sweep& sweep, 
   });
 }
 
-// Adds some keys to the sums of kTwins twins of a slice.
+// Of a row's first weight, counted from the start of a slice.
+ATTNKIT_INLINE int64_t weight_offset(int64_t row) { return row / kRows * kScorePitch + row % kRows; }
+
+// Adds some keys to the sums of kTwins twins of kUsed rows.
 template <class Reader, Operands kOperands, int kTwins, int kUsed>
 ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows, const char* const* scale_rows,
                                 Strided taken, int64_t first_twin, const float* weights,
@@ -269,7 +281,7 @@ ATTNKIT_INLINE void weigh_panel(const HeadCodes& codes, const char* const* rows,
       }
       ATTNKIT_UNROLL
       for (int row = 0; row < kUsed; ++row) {
-        const Floats weight = broadcast(weights + row);
+        const Floats weight = broadcast(weights + weight_offset(row));
         ATTNKIT_UNROLL
         for (int v = 0; v < 2 * kTwins; ++v)
           sums[row][v] = VectorEngine<kOperands>::add(weight, channels[v / 2].half[v % 2], sums[row][v]);
@@ -359,14 +371,14 @@ template <class Reader, Operands kOperands, int kUsed>
   const auto visit = [&](Range keys, int64_t head, int64_t slice, Pace& pace) ATTNKIT_INLINE_LAMBDA {
     const HeadCodes codes(values, head);
     const char* const* rows = values.rows;
-    const int64_t row = kUsed == 1 ? head * sweep.head_rows : slice * kRows;  // of the sweep
+    const int64_t row = kUsed == 1 ? head * sweep.head_rows : slice * max_of(kUsed, kRows);  // of the sweep
     const Strided taken = kUsed == 1 ? take_keys(sweep, count, keys) : Strided{keys};
     if constexpr (Reader::kScales == Scales::kInWeights)
       scale_weights(codes, rows, keys, weights + slice * kScorePitch, scaled);
     const auto panel = [&]<int kTwins>(int64_t twin) ATTNKIT_INLINE_LAMBDA {
       constexpr int kVectors = 2 * kTwins;
       float* own = held + (slice * twins + twin) * kUsed * kTwin;
-      const float* factors = weights + row / kRows * kScorePitch + row % kRows;
+      const float* factors = weights + weight_offset(row);
       if constexpr (Reader::kScales == Scales::kInWeights) factors = scaled + twin / Reader::kBlockTwins * kScorePitch;
       Floats sums[kUsed][kVectors];
       ATTNKIT_UNROLL
@@ -388,22 +400,23 @@ template <class Reader, Operands kOperands, int kUsed>
         add_to_sums(sums, step.sums.from(row, twin * kTwin));
       }
     };
-    constexpr int kTwins = min_of(kSums / 2 / kUsed, kRunWidth / kTwin);
+    constexpr int kTwins = clamp_to(kSums / 2 / kUsed, 1, kRunWidth / kTwin);
     int64_t twin = 0;
     for (; twin + kTwins <= twins; twin += kTwins) panel.template operator()<kTwins>(twin);
     for (; kTwins > 1 && twin < twins; ++twin) panel.template operator()<1>(twin);
   };
-  for_each_slice(sweep, step.count, pending, visit);
+  for_each_slice(kUsed > kRows ? sweep.by_heads() : sweep, step.count, pending, visit);
 }
 
 // Arithmetic limits codes of a byte or less, and heads of three slices. On Zen those are multiplied two keys at a time,
-// if `may_round` allows.
+// if `may_round` allows. The three slices go as one, so that their values are paired only once.
 inline void weigh(bool may_round, const ValueStep& step, const Sweep& sweep, float* held, Prefetches& pending) {
   with_reader<(kTwin < kGgmlBlock)>(step.values, [&]<class Reader>(Reader) {
-    constexpr bool kBytes = kSizeOf<Reader::kType> == 1 && Reader::kScales != Scales::kPerChannel;
-    if constexpr (kForZen && (kBytes || Reader::kSplit)) {
-      if (may_round && (kBytes || sweep.slices_per_head == 3))
-        return weigh<Reader, Operands::kPairs, kRows>(step, sweep, held, pending);
+    if constexpr (kForZen && kSizeOf<Reader::kType> == 1 && Reader::kScales != Scales::kPerChannel) {
+      if (may_round) return weigh<Reader, Operands::kPairs, kRows>(step, sweep, held, pending);
+    } else if constexpr (kForZen && Reader::kSplit) {
+      if (may_round && sweep.slices_per_head == 3)
+        return weigh<Reader, Operands::kPairs, 3 * kRows>(step, sweep, held, pending);
     }
     with_used_rows<Reader>(sweep,
                            [&]<int kUsed>() { weigh<Reader, Operands::kFloats, kUsed>(step, sweep, held, pending); });
