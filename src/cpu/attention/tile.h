@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention/schedule.h"
+#include "cpu/rows/addresses.h"
 #include "cpu/rows/codec.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
@@ -37,25 +38,6 @@ ATTNKIT_INLINE bool values_follow_keys(const Stream& stream) {
   for (int axis = 0; axis < 3; ++axis) same_strides = same_strides && values.stride[axis] == keys.codes.stride[axis];
   return same_strides && values.data == keys.codes.data + keys.bytes(keys.width);
 }
-
-constexpr int kAddresses = kVectorBytes / 8;
-
-// Writes addresses that are a stride apart, a vector at a time, so up to kAddresses - 1 more than asked.
-class Steps {
- public:
-  ATTNKIT_INLINE explicit Steps(int64_t stride) : leap_(stride * kAddresses) {
-    for (int i = 0; i < kAddresses; ++i) offsets_[i] = i * stride;
-  }
-
-  ATTNKIT_INLINE void write(const char** to, const char* first, int count) const {
-    Longs addresses = offsets_ + bits_as<uint64_t>(first);
-    for (int i = 0; i < count; i += kAddresses, addresses += leap_) store_as(to + i, addresses);
-  }
-
- private:
-  Longs offsets_{};
-  uint64_t leap_;
-};
 
 struct Tile {
   int stream = 0;

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "cpu/index/kernel.h"
+#include "cpu/rows/addresses.h"
 #include "cpu/rows/codec.h"
 
 namespace attnkit::cpu::ATTNKIT_ISA {
 
-struct alignas(64) KeyTile {
+struct alignas(kVectorBytes) KeyTile {
   const char* rows[kIndexTile + kSpareLanes];  // beyond `count`, they repeat the first key
   const char* scales[kIndexTile + kSpareLanes];
   int32_t positions[kIndexTile + kSpareLanes];
@@ -131,8 +132,6 @@ class KeyWalk {
 
   // Puts a run's keys in a tile from `first` on, up to its end or a hidden key. Returns how many.
   ATTNKIT_INLINE int take(Run run, KeyTile& tile, int first) const {
-    using Addresses = intptr_t __attribute__((vector_size(kVectorBytes)));
-    constexpr int kAddresses = kVectorBytes / sizeof(intptr_t);
     const RowPart& part = stream_.keys.main;
     const Range keys = run.keys;
     int count = min_of(keys.size(), kIndexTile - first);
@@ -145,15 +144,8 @@ class KeyWalk {
       tile.positions[first] = keys.begin;
       return 1;
     }
-    const auto spread = [&](const View& view, const char** to) {
-      const int64_t stride = view.stride[1];
-      Addresses at{};
-      for (int i = 0; i < kAddresses; ++i) at[i] = i;
-      at = at * stride + reinterpret_cast<intptr_t>(view.at(run.slot.page, run.slot.offset));
-      for (int i = 0; i < count; i += kAddresses, at += kAddresses * stride) store_as(to + i, at);
-    };
-    spread(part.codes, tile.rows + first);
-    spread(part.scales, tile.scales + first);
+    Steps(part.codes.stride[1]).write(tile.rows + first, part.codes.at(run.slot.page, run.slot.offset), count);
+    Steps(part.scales.stride[1]).write(tile.scales + first, part.scales.at(run.slot.page, run.slot.offset), count);
     for (int i = 0; i < count; i += kLanes) store_as(tile.positions + first + i, keys.begin + i + lane_indices());
     return count;
   }
