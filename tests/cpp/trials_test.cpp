@@ -21,6 +21,8 @@ bool try_seed(const Operator& op, int seed, Executor& executor, Mistakes mistake
   Trial trial(bytes, executor, mistakes);
   try {
     op.fuzz(trial);
+  } catch (const TooLarge&) {
+    return false;
   } catch (const Fault& fault) {
     ADD_FAILURE() << "seed " << seed << " on " << trial.context().kernel_set << ": " << op.name << " " << fault.what();
   }
